@@ -12,7 +12,7 @@ export CARGO_TARGET_DIR ?= $(GPU_NODE_AGENT_CACHE)/target
 CALLERS_METADATA_DISABLED := $(or $(AWS_EC2_METADATA_DISABLED),false)
 export AWS_EC2_METADATA_DISABLED := true
 
-# Selecting other packages changes the features, which recompiles aws-sdk-ec2.
+# Selecting other packages changes the features, which recompiles dependencies.
 WORKSPACE := --locked --workspace
 TOOLS := image-tests/tools/install
 DEBUG := $(CARGO_TARGET_DIR)/debug
@@ -27,7 +27,7 @@ build: rust ## Build target/release/gpu-node-agent, stripped
 	@[ "$(CARGO_TARGET_DIR)" -ef target ] || install -D "$(CARGO_TARGET_DIR)/release/gpu-node-agent" target/release/gpu-node-agent
 
 compile: rust
-	@[ -x "$(DEBUG)/gpu-node-agent" ] || echo "Compiling. The first build takes about 10 minutes on two cores, half of it in aws-sdk-ec2."
+	@[ -x "$(DEBUG)/gpu-node-agent" ] || echo "Compiling. The first build takes about five minutes on two cores."
 	cargo build $(WORKSPACE) --all-targets
 
 lint: lint-rust lint-shell ## Run the formatters and linters

@@ -1,11 +1,12 @@
-//! What EKS knows about a cluster.
+//! What EKS knows about a cluster and its node groups.
 
-use aws_sdk_eks::types::{ClusterStatus, IpFamily};
+use aws_sdk_eks::types::{ClusterStatus, IpFamily, TaintEffect};
 use serde::{Deserialize, Serialize};
 
 use super::{ApiError, Aws};
 
 const DESCRIBE: &str = "eks:DescribeCluster";
+const DESCRIBE_GROUP: &str = "eks:DescribeNodegroup";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Description {
@@ -57,6 +58,52 @@ impl Aws {
                 .outpost_config()
                 .is_some_and(|outpost| !outpost.outpost_arns().is_empty()),
             id: text(cluster.id()),
+        })
+    }
+}
+
+/// What a managed node group gives its nodes, as in kubelet's flags.
+pub struct NodeGroup {
+    pub labels: Vec<String>,
+    pub taints: Vec<String>,
+}
+
+impl Aws {
+    pub async fn describe_node_group(
+        &self,
+        cluster: &str,
+        name: &str,
+    ) -> Result<NodeGroup, ApiError> {
+        let answer = aws_sdk_eks::Client::new(&self.config)
+            .describe_nodegroup()
+            .cluster_name(cluster)
+            .nodegroup_name(name)
+            .send()
+            .await
+            .map_err(|error| ApiError::from_sdk(DESCRIBE_GROUP, error))?;
+        let group = answer.nodegroup();
+        let group = group.ok_or_else(|| ApiError {
+            transient: false,
+            ..ApiError::not_yet(DESCRIBE_GROUP, format!("{name} is not described"))
+        })?;
+        let labels = group.labels().into_iter().flatten();
+        let mut labels: Vec<_> = labels
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect();
+        labels.sort();
+        let taints = group.taints().iter().filter_map(|taint| {
+            let effect = match taint.effect()? {
+                TaintEffect::NoSchedule => "NoSchedule",
+                TaintEffect::PreferNoSchedule => "PreferNoSchedule",
+                TaintEffect::NoExecute => "NoExecute",
+                other => other.as_str(),
+            };
+            let value = taint.value().unwrap_or_default();
+            Some(format!("{}={value}:{effect}", taint.key()?))
+        });
+        Ok(NodeGroup {
+            labels,
+            taints: taints.collect(),
         })
     }
 }

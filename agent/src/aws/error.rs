@@ -1,7 +1,7 @@
 //! SDK errors, reduced to what callers decide on and operators read.
 
-use aws_sdk_ec2::config::http::HttpResponse;
-use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_eks::config::http::HttpResponse;
+use aws_sdk_eks::error::{ProvideErrorMetadata, SdkError};
 
 use super::credentials;
 use crate::retry::Transient;
@@ -23,18 +23,30 @@ impl ApiError {
         E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
     {
         let SdkError::ServiceError(answer) = &error else {
-            let unbuildable = matches!(error, SdkError::ConstructionFailure(_));
-            let error = anyhow::Error::new(error);
-            let transient = !unbuildable && !credentials::are_out_of_reach(&error);
-            return Self {
-                action,
-                code: None,
-                detail: format!("{error:#}"),
-                transient,
-            };
+            let buildable = !matches!(error, SdkError::ConstructionFailure(_));
+            return Self::unanswered(action, &anyhow::Error::new(error), buildable);
         };
         let status = answer.raw().status().as_u16();
-        let code = error.code().unwrap_or_default();
+        Self::refused(action, status, error.code(), error.message())
+    }
+
+    /// `buildable` is whether the request itself was sound.
+    pub(super) fn unanswered(action: &'static str, error: &anyhow::Error, buildable: bool) -> Self {
+        Self {
+            action,
+            code: None,
+            detail: format!("{error:#}"),
+            transient: buildable && !credentials::are_out_of_reach(error),
+        }
+    }
+
+    pub(super) fn refused(
+        action: &'static str,
+        status: u16,
+        given_code: Option<&str>,
+        message: Option<&str>,
+    ) -> Self {
+        let code = given_code.unwrap_or_default();
         let throttled = code.contains("Throttl")
             || matches!(code, "RequestLimitExceeded" | "TooManyRequestsException");
         // New instances and their role's credentials take a moment to become known.
@@ -44,14 +56,14 @@ impl ApiError {
         );
         let mut detail = format!(
             "{code} (HTTP {status}): {}",
-            error.message().unwrap_or("no message")
+            message.unwrap_or("no message")
         );
         if code.starts_with("AccessDenied") || code == "UnauthorizedOperation" {
             detail += &format!("; allow {action} in the IAM role");
         }
         Self {
             action,
-            code: error.code().map(str::to_owned),
+            code: given_code.map(str::to_owned),
             detail: detail.trim_start().to_owned(),
             transient: throttled || too_early || status == 429 || status >= 500,
         }

@@ -4,7 +4,8 @@
 //! DescribeInstanceTypes answers that moto 5.2.7 carries and, for types absent
 //! there, from the interface limits in awslabs/amazon-eks-ami v20260714.
 
-use aws_sdk_ec2::types::{InstanceTypeHypervisor, InstanceTypeInfo};
+mod answer;
+
 use serde::{Deserialize, Serialize};
 
 use super::{ApiError, Aws};
@@ -55,49 +56,14 @@ impl Aws {
         if let Some(known) = lookup(name) {
             return Ok(known);
         }
-        let answer = aws_sdk_ec2::Client::new(&self.config)
-            .describe_instance_types()
-            .instance_types(name.into())
-            .send()
-            .await
-            .map_err(|error| ApiError::from_sdk(DESCRIBE, error))?;
-        let described = answer.instance_types().first().and_then(from_answer);
+        let parameters = [("InstanceType.1", name)];
+        let answer: answer::Answer = self.ask_ec2(DESCRIBE, &parameters).await?;
+        let described = answer.first();
         described.ok_or_else(|| ApiError {
             transient: false,
             ..ApiError::not_yet(DESCRIBE, format!("no interface limits for {name}"))
         })
     }
-}
-
-fn from_answer(info: &InstanceTypeInfo) -> Option<InstanceType> {
-    let count = |value: Option<i32>| value.and_then(|value| u32::try_from(value).ok());
-    let network = info.network_info()?;
-    let default_card = Some(network.default_network_card_index().unwrap_or(0));
-    let mut cards = network.network_cards().iter();
-    let interfaces = cards
-        .find(|card| card.network_card_index() == default_card)
-        .and_then(|card| card.maximum_network_interfaces())
-        .or(network.maximum_network_interfaces());
-    let gpus = info.gpu_info().map(|info| info.gpus()).unwrap_or_default();
-    let gpus = gpus
-        .iter()
-        .filter(|gpu| gpu.manufacturer() == Some("NVIDIA"));
-    let efas = network
-        .efa_info()
-        .and_then(|efa| efa.maximum_efa_interfaces());
-    Some(InstanceType {
-        interfaces: count(interfaces)?,
-        ipv4_per_interface: count(network.ipv4_addresses_per_interface())?,
-        nitro: info.hypervisor() != Some(&InstanceTypeHypervisor::Xen),
-        max_efas: count(efas).unwrap_or(0),
-        // EC2 counts a slice as zero GPUs.
-        gpus: gpus
-            .clone()
-            .map(|gpu| count(gpu.count()).unwrap_or(0).max(1))
-            .sum(),
-        fractional: gpus.clone().any(|gpu| gpu.count() == Some(0)),
-        gpu_model: gpus.clone().find_map(|gpu| gpu.name()).map(str::to_owned),
-    })
 }
 
 #[cfg(test)]
