@@ -24,3 +24,29 @@ pub fn merge_toml(earlier: &mut Table, later: &Table) {
         }
     }
 }
+
+/// What [`merge_json`] and [`drop_nulls`] need in order to make `old` into `new`, if they differ.
+pub fn changes(old: &Json, new: &Json) -> Option<Json> {
+    let (Json::Object(before), Json::Object(after)) = (old, new) else {
+        return (old != new).then(|| new.clone());
+    };
+    let keys = before.keys().chain(after.keys());
+    let changed = keys.filter_map(|key| Some((key.clone(), changes(&old[key], &new[key])?)));
+    Some(changed.collect::<serde_json::Map<_, _>>())
+        .filter(|changed| !changed.is_empty())
+        .map(Json::Object)
+}
+
+pub fn drop_nulls(document: &mut Json) {
+    match document {
+        Json::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Json::Array(items) => {
+            items.retain(|item| !item.is_null());
+            items.iter_mut().for_each(drop_nulls);
+        }
+        _ => {}
+    }
+}

@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use tokio::sync::OnceCell;
 use url::Host;
 
+use super::disk::Disk;
 use super::kubelet_flags;
-use super::plan::{HOSTS, KUBELET_DROP_INS, LEGACY_CONFIG, USER_DROP_IN};
-use super::saved::{Learned, Saved, Written};
+use super::plan::HOSTS;
+use super::saved::{Learned, Saved};
 use super::spec::{Membership, Spec};
 use crate::aws::Aws;
 use crate::aws::imds::{Identity, Imds};
@@ -38,14 +39,6 @@ pub struct Facts {
     pub api_addresses: Vec<IpAddr>,
     pub credential_provider: String,
     pub disk: Disk,
-}
-
-/// What earlier runs and the user's scripts have left.
-pub struct Disk {
-    pub written: Written,
-    pub legacy_config: Option<String>,
-    pub hosts: String,
-    pub foreign_kubelet_drop_ins: bool,
 }
 
 /// The metadata service, whose identity document is read at most once.
@@ -170,7 +163,7 @@ pub async fn gather(
         node_name: asker.node_name(boot::id(root)).await?,
         instance_type: asker.instance_type().await,
         api_addresses: api_addresses(root, &membership).await?,
-        disk: Disk::read(root)?,
+        disk: Disk::read(root, spec)?,
         identity: identity.clone(),
         credential_provider,
         machine,
@@ -207,7 +200,10 @@ impl Asker<'_> {
                     self.spec.patience.cluster.unwrap_or(PATIENCE),
                 );
                 let answer = retry(patience, || aws.describe_cluster(&cluster.name)).await;
-                answer.context("cannot look the cluster up, which --apiserver-endpoint with --b64-cluster-ca would avoid")?
+                answer.context(match cluster.is_from_tags {
+                    true => "cannot look up the cluster of this managed node group, which EKS does not put into the user data of a custom AMI; a complete NodeConfig would avoid the call",
+                    false => "cannot look the cluster up, which --apiserver-endpoint with --b64-cluster-ca would avoid",
+                })?
             }
         };
         let membership = cluster.described(&answer)?.membership();
@@ -219,8 +215,8 @@ impl Asker<'_> {
     /// and the metadata service give another under a custom DHCP domain.
     async fn node_name(&mut self, boot_id: Option<String>) -> Result<String> {
         let chosen = kubelet_flags::last(&self.spec.kubelet.flags, "hostname-override");
-        if let Some(name) = chosen.filter(|name| !name.is_empty()) {
-            return Ok(name.to_owned());
+        if let Some(name) = chosen {
+            return Ok(name.trim().to_lowercase());
         }
         if self.spec.kubelet.name_is_instance_id {
             return Ok(self.identity.instance_id.clone());
@@ -328,17 +324,4 @@ async fn api_addresses(root: &Root, membership: &Membership) -> Result<Vec<IpAdd
     found
         .await
         .with_context(|| format!("cannot look up {host}, the local cluster's endpoint"))
-}
-
-impl Disk {
-    fn read(root: &Root) -> Result<Self> {
-        let is_foreign =
-            |name: &String| name.ends_with(".conf") && !USER_DROP_IN.ends_with(&format!("/{name}"));
-        Ok(Self {
-            written: state::recall(root),
-            legacy_config: root.read_text(LEGACY_CONFIG)?,
-            hosts: root.read_text(HOSTS)?.unwrap_or_default(),
-            foreign_kubelet_drop_ins: root.list(KUBELET_DROP_INS)?.iter().any(is_foreign),
-        })
-    }
 }

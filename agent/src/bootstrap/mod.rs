@@ -1,15 +1,20 @@
 //! Joining the cluster: inputs, then one spec, then a plan of files, then the services.
 
 mod apply;
+mod disk;
+mod edits;
 mod facts;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod handover;
 mod input;
 mod kubelet_flags;
+mod managed;
+mod own_user_data;
 mod plan;
 mod problem;
 mod registration;
+mod runtime;
 mod saved;
 mod sources;
 mod spec;
@@ -32,13 +37,16 @@ pub use validate::validate;
 
 use crate::aws;
 use crate::error::{InvalidInput, invalid};
-use crate::host::{Root, cloud_init, state, system};
+use crate::host::{Root, boot, state, system};
+use disk::Disk;
+use edits::Edits;
 use facts::{Facts, Instance};
 use handover::Handover;
+use own_user_data::UserData;
 use plan::Grounds;
 use problem::Problems;
-use saved::Learned;
-use sources::{Chosen, UserData};
+use saved::{Learned, Written};
+use sources::Chosen;
 use spec::Spec;
 use start::Services;
 
@@ -75,6 +83,19 @@ impl Request {
     fn keeps_edits(&self) -> bool {
         self.resume || self.skip_config
     }
+
+    fn edits(&self, root: &Root, chosen: &Chosen, written: &Written) -> Edits {
+        let has_run = root.exists(RUN_MARKER) && written.boot_id == boot::id(root);
+        // Under nodeadm a leftover call did nothing, and so undid no edit.
+        let leftover = matches!(self.origin, Origin::Call(_)) && chosen.has_node_config();
+        if self.is_early() && !has_run {
+            Edits::SetAside
+        } else if self.keeps_edits() || leftover {
+            Edits::Keep
+        } else {
+            Edits::Drop
+        }
+    }
 }
 
 /// Returns the plan, or `None` if the inputs are still to come.
@@ -86,35 +107,42 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
         false => system::lock(root, LOCK_PATIENCE).await?,
     };
     let mut instance = Instance::from_env()?;
-    let (chosen, spec) = read(root, request, &mut instance).await?;
+    let (chosen, spec, complete) = read(root, request, &mut instance).await?;
     let handover = Handover::from(&chosen)?;
     let settings = handover.settings(root)?;
-    let gathered = match &spec {
-        Some(spec) => gather(root, request, spec, &instance).await?,
-        None => None,
+    let gathered = match complete {
+        true => gather(root, request, &spec, &instance).await?,
+        false => None,
     };
-    let Some((spec, (facts, learned))) = spec.zip(gathered) else {
+    let Some((facts, learned)) = gathered else {
         tracing::info!("leaving the join to user scripts and the run phase");
         if !request.dry_run {
             handover.write(root)?;
+            if request.is_early() && !chosen.leaves_all_to_a_script() {
+                configure_containerd_alone(root, request, &chosen, &spec).await?;
+            }
         }
         return Ok(None);
     };
 
     let keep_edits = request.keeps_edits();
+    let written = &facts.disk.written;
+    let edits = request.edits(root, &chosen, written);
     let grounds = Grounds {
         spec: &spec,
         facts: &facts,
         settings: &settings.bootstrap,
         keep_edits,
+        edits,
     };
     let mut problems = Problems::default();
     let mut plan = plan::make(&grounds, &mut problems);
     problems.settle()?;
-    let written = &facts.disk.written;
+    if !request.skip_run {
+        runtime::try_config(root, &plan, &facts.machine).await?;
+    }
     if request.dry_run {
-        let pending = apply::pending(root, &plan, written, keep_edits);
-        plan.files = pending.into_iter().cloned().collect();
+        plan.files = apply::pending(root, &plan, written, edits).files;
         return Ok(Some(plan));
     }
 
@@ -124,7 +152,7 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
         saved.variables = variables::exported(&spec);
     }
     state::save(root, &saved)?;
-    let changed_files = apply::apply(root, &plan, written, keep_edits)?;
+    let changed_files = apply::apply(root, &plan, written, edits)?;
     handover.write(root)?;
     let node = &plan.node_name;
     tracing::info!(
@@ -154,13 +182,30 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
     Ok(Some(plan))
 }
 
+/// Boot hooks edit containerd's configuration, and may also be what makes AWS reachable.
+async fn configure_containerd_alone(
+    root: &Root,
+    request: &Request,
+    chosen: &Chosen,
+    spec: &Spec,
+) -> Result<()> {
+    let (machine, disk) = (system::Machine::read(root).await?, Disk::read(root, spec)?);
+    let sources = plan::containerd::Sources {
+        spec,
+        machine: &machine,
+        disk: &disk,
+        edits: request.edits(root, chosen, &disk.written),
+    };
+    let mut problems = Problems::default();
+    let plan = plan::make_part(&sources, &mut problems);
+    problems.settle()?;
+    apply::apply(root, &plan, &disk.written, sources.edits).map(drop)
+}
+
 /// Frees this boot's run phase from cloud-final if that has nothing to run, and says whether it did.
 fn stop_waiting_for_scripts(root: &Root, chosen: &Chosen) -> Result<bool> {
-    let all_ours = chosen
-        .user_data
-        .as_ref()
-        .is_some_and(|data| data.is_all_ours);
-    if !all_ours || cloud_init::has_own_work(root).unwrap_or(true) {
+    let user_data = chosen.user_data.as_ref();
+    if user_data.is_none_or(|data| data.runs_scripts(root)) {
         return Ok(false);
     }
     root.write(
@@ -170,44 +215,65 @@ fn stop_waiting_for_scripts(root: &Root, chosen: &Chosen) -> Result<bool> {
     )
 }
 
-/// The inputs and their spec, which is `None` if more may yet come.
+/// The inputs, their spec, and whether that is complete. If it is not, more may yet come.
 async fn read(
     root: &Root,
     request: &Request,
     instance: &mut Instance,
-) -> Result<(Chosen, Option<Spec>)> {
+) -> Result<(Chosen, Spec, bool)> {
     let mut problems = Problems::default();
     let mut chosen = match &request.origin {
-        Origin::Call(arguments) => Chosen::from_call(root, arguments, &mut problems)?,
+        Origin::Call(arguments) => {
+            Chosen::from_call(root, arguments, instance, &mut problems).await?
+        }
         Origin::Sources(sources) => {
             Chosen::from_sources(root, sources, request.resume, instance, &mut problems).await?
         }
     };
-    let spec::Outcome { spec, mut gaps, .. } = spec::build(&chosen.inputs, &mut problems);
+    let before_building = problems.0.len();
+    let mut outcome = spec::build(&chosen.inputs, &mut problems);
+    let mut why_no_group = None;
+    if !problems.has_errors() {
+        variables::adopt(&outcome.spec, &chosen.variables)?;
+        if outcome.lacks_cluster && chosen.may_need_a_group() {
+            let unhurried = !request.skip_run && !outcome.names_cluster;
+            match managed::find(instance, &chosen, &outcome.spec, unhurried).await {
+                Ok(group) => {
+                    chosen.add_group(root, group)?;
+                    problems.0.truncate(before_building);
+                    outcome = spec::build(&chosen.inputs, &mut problems);
+                }
+                Err(cause) => why_no_group = Some(cause),
+            }
+        }
+    }
+    let spec::Outcome { spec, mut gaps, .. } = outcome;
     let complete = !gaps.has_errors();
-    if complete && !problems.has_errors() {
-        variables::adopt(&spec, &chosen.variables)?;
-    } else if !request.is_early() && !chosen.inputs.is_empty() {
+    if !request.is_early() && !chosen.inputs.is_empty() {
         problems.0.append(&mut gaps.0);
     }
-    problems.settle()?;
-
     let has_script = chosen.user_data.as_ref().is_some_and(|data| !data.is_empty);
-    if !(complete || request.is_early() || request.skip_run && has_script) {
-        return Err(invalid!(
+    let mut verdict = problems.settle();
+    if verdict.is_ok() && !(complete || request.is_early() || request.skip_run && has_script) {
+        verdict = Err(invalid!(
             "nothing says which cluster to join: there is no NodeConfig in the user data or in {}, \
              and no call of bootstrap.sh has succeeded; add one, or see \
              /var/log/cloud-init-output.log for why it failed",
             sources::DROP_INS
         ));
     }
+    verdict.map_err(|error| match why_no_group {
+        Some(cause) => cause.explain(&error),
+        None => error,
+    })?;
+
     if let Some(patience) = spec.patience.metadata {
         instance.imds = instance.imds.with_patience(patience);
     }
     if chosen.user_data.is_none() {
         chosen.user_data = UserData::glance(instance).await;
     }
-    Ok((chosen, complete.then_some(spec)))
+    Ok((chosen, spec, complete))
 }
 
 /// `None` if the early phase cannot get the facts, which the run phase then does.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use sha2::{Digest, Sha256};
 
+use super::input::Group;
 use super::problem::Text;
 use crate::aws::eks::Description;
 use crate::aws::instance_types::InstanceType;
@@ -27,6 +28,9 @@ pub struct Saved {
     pub settings: Vec<Text>,
     /// What the calling script had exported, such as its proxy.
     pub variables: BTreeMap<String, String>,
+    /// The managed node group, if that is what named the cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<Group>,
     pub learned: Learned,
 }
 
@@ -54,6 +58,20 @@ pub struct Written {
     pub kubelet_config: Option<Json>,
     /// The name that we put into `/etc/hosts`.
     pub pinned_host: Option<String>,
+    /// The boot in which the files were last written.
+    pub boot_id: Option<String>,
+    /// Edited files, while boot hooks see the originals.
+    pub set_aside: BTreeMap<String, String>,
+    pub containerd: ContainerdConfig,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerdConfig {
+    /// `config.toml` as we left it; none while it is being written.
+    pub left: Option<String>,
+    /// What scripts have changed in it, in the places of schema 3. Null is a removal.
+    pub edit: Option<Json>,
 }
 
 impl Stored for Written {

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::time::Duration;
 
 use anyhow::Result;
 
+use super::disk::{read, read_text};
 use super::facts::Instance;
-use super::input::Inputs;
 use super::input::call::Call;
-use super::input::encoding::{self, SIZE_LIMIT};
-use super::input::user_data::{self, Bare, Parts};
+use super::input::user_data::{self, Bare};
+use super::input::{Group, Inputs};
+use super::own_user_data::UserData;
 use super::problem::{At, Place, Problems, Text};
-use super::saved::{self, Learned, Saved};
+use super::saved::{Learned, Saved};
 use crate::error::{InvalidInput, invalid};
 use crate::host::Root;
 
@@ -49,58 +49,18 @@ pub struct Chosen {
     pub settings: Vec<Text>,
     /// Variables of the script that gave the saved inputs.
     pub variables: BTreeMap<String, String>,
-    /// `None` unless user data was a source.
+    /// `None` if it has not been read, or could not be.
     pub user_data: Option<UserData>,
 }
 
-pub struct UserData {
-    pub digest: String,
-    pub is_empty: bool,
-    /// Whether it surely holds nothing for cloud-init.
-    pub is_all_ours: bool,
-    pub settings: Vec<Text>,
-}
-
-impl UserData {
-    async fn read(instance: &Instance, problems: &mut Problems) -> Result<(Self, Vec<Text>)> {
-        let bytes = instance.imds.bytes("user-data").await?.unwrap_or_default();
-        Ok(Self::unpack(&bytes, problems))
-    }
-
-    /// For its settings alone, when the node's inputs come from elsewhere.
-    pub async fn glance(instance: &Instance) -> Option<Self> {
-        let imds = instance.imds.with_patience(Duration::from_secs(2));
-        let bytes = imds.bytes("user-data").await;
-        let bytes = bytes.inspect_err(
-            |error| tracing::warn!(%error, "cannot look for settings in the user data"),
-        );
-        Some(Self::unpack(&bytes.ok()?.unwrap_or_default(), &mut Problems::default()).0)
-    }
-
-    fn unpack(bytes: &[u8], problems: &mut Problems) -> (Self, Vec<Text>) {
-        let earlier_problems = problems.0.len();
-        let parts = if bytes.len() > SIZE_LIMIT {
-            problems.error(
-                &Place::named("user data"),
-                "larger than the limit of 1 MiB; make it smaller",
-            );
-            Parts::default()
-        } else {
-            user_data::unpack("user data", bytes, Bare::ByContent, problems)
-        };
-        let user_data = Self {
-            digest: saved::digest(bytes),
-            is_empty: bytes.trim_ascii().is_empty(),
-            is_all_ours: parts.foreign.is_empty() && problems.0.len() == earlier_problems,
-            settings: parts.settings,
-        };
-        (user_data, parts.node_configs)
-    }
-}
-
 impl Chosen {
-    /// For a call of bootstrap.sh, with the drop-ins over it.
-    pub fn from_call(root: &Root, arguments: &[String], problems: &mut Problems) -> Result<Self> {
+    /// For a call of bootstrap.sh, with the user data's NodeConfig and the drop-ins over it.
+    pub async fn from_call(
+        root: &Root,
+        arguments: &[String],
+        instance: &Instance,
+        problems: &mut Problems,
+    ) -> Result<Self> {
         let place = Place::named("bootstrap.sh");
         let words: Vec<_> = arguments
             .iter()
@@ -123,6 +83,21 @@ impl Chosen {
             chosen.inputs.containerd_template = problems.accept(place, text);
         }
         chosen.inputs.call = Some(call);
+        if !problems.has_errors() {
+            chosen.user_data = UserData::glance(instance).await;
+        }
+        if let Some(user_data) = &chosen.user_data {
+            if user_data.runs_scripts(root) {
+                // A script may have given `init` a file before it came to this call.
+                let saved = instance.saved(root).await?;
+                let saved = saved.filter(|saved| !user_data.has_changed_since(saved));
+                chosen.inputs.node_configs = saved.map_or(Vec::new(), |saved| saved.node_configs);
+                chosen.add_user_datas_node_config(problems);
+            } else if !user_data.node_configs.is_empty() {
+                let message = "this call replaces the user data's NodeConfig; `gpu-node-agent init` brings that back";
+                problems.warning(&place, message);
+            }
+        }
         chosen.add_drop_ins(root, problems)?;
         Ok(chosen)
     }
@@ -142,23 +117,37 @@ impl Chosen {
         for source in sources {
             match source {
                 Source::UserData => {
-                    let (user_data, node_configs) = UserData::read(instance, &mut found).await?;
-                    chosen.user_data = Some(user_data);
+                    let user_data = UserData::read(instance).await?;
+                    found.0.extend(user_data.problems.iter().cloned());
+                    let node_configs = user_data.node_configs.iter().cloned();
                     chosen.inputs.node_configs.extend(node_configs);
+                    chosen.user_data = Some(user_data);
                 }
                 Source::Path(path) => chosen.add_path(root, path, &mut found)?,
             }
         }
 
-        let fresh = found.has_errors() || !chosen.inputs.node_configs.iter().all(is_drop_in);
+        let fresh = found.has_errors() || chosen.has_node_config();
         if (resuming || !fresh)
             && sources.iter().all(|source| usual.contains(source))
             && let Some(saved) = instance.saved(root).await?
         {
-            let digests = saved.user_data.as_ref().zip(chosen.user_data.as_ref());
-            let edited = digests.is_some_and(|(then, now)| *then != now.digest);
-            if !(fresh && edited) {
+            let user_data = chosen.user_data.as_ref();
+            let edited = user_data.is_some_and(|data| data.has_changed_since(&saved));
+            // cloud-init does not run a script again, so its call stays while the script does.
+            let beside_call = saved.call.is_some()
+                && user_data.is_some_and(|data| match edited {
+                    true => data.calls_bootstrap && !data.node_configs.is_empty(),
+                    false => data.runs_scripts(root),
+                });
+            if beside_call || !(fresh && edited) {
                 let mut chosen = Self::from_saved(saved, chosen.user_data);
+                if beside_call {
+                    if edited {
+                        chosen.inputs.node_configs.clear();
+                    }
+                    chosen.add_user_datas_node_config(problems);
+                }
                 chosen.add_drop_ins(root, problems)?;
                 return Ok(chosen);
             }
@@ -170,6 +159,7 @@ impl Chosen {
     fn from_saved(saved: Saved, user_data: Option<UserData>) -> Self {
         Self {
             inputs: Inputs {
+                group: saved.group,
                 call: saved.call.as_ref().map(Call::from_values),
                 containerd_template: saved.containerd_template,
                 containerd_drop_ins: Vec::new(),
@@ -201,13 +191,58 @@ impl Chosen {
             settings: lasting(&self.settings),
             instance_id: instance_id.to_owned(),
             variables: self.variables.clone(),
+            group: self.inputs.group.clone(),
             learned,
         }
     }
 
+    /// Whether there is a NodeConfig besides the drop-ins.
+    pub fn has_node_config(&self) -> bool {
+        !self.inputs.node_configs.iter().all(is_drop_in)
+    }
+
+    /// Whether a script that joins the node is the only input there will be.
+    pub fn leaves_all_to_a_script(&self) -> bool {
+        let user_data = self.user_data.as_ref();
+        self.inputs.is_empty() && user_data.is_some_and(|data| data.joins_by_script)
+    }
+
+    /// A script's failed join is not made good without the labels and taints that it had.
+    pub fn may_need_a_group(&self) -> bool {
+        self.inputs.call.is_none() && self.inputs.group.is_none() && !self.leaves_all_to_a_script()
+    }
+
+    pub fn add_group(&mut self, root: &Root, group: Group) -> Result<()> {
+        let has_scripts = self
+            .user_data
+            .as_ref()
+            .is_some_and(|data| !data.is_all_ours);
+        self.inputs.group = Some(Group {
+            scripted: has_scripts && !self.has_node_config(),
+            ..group
+        });
+        self.add_al2_files(root)
+    }
+
+    /// Unless a script has given `init` another.
+    fn add_user_datas_node_config(&mut self, problems: &mut Problems) {
+        if let Some(user_data) = &self.user_data
+            && !user_data.node_configs.is_empty()
+            && self.inputs.node_configs.is_empty()
+        {
+            self.inputs.node_configs.clone_from(&user_data.node_configs);
+            problems.0.extend(user_data.problems.iter().cloned());
+        }
+    }
+
     fn add_drop_ins(&mut self, root: &Root, problems: &mut Problems) -> Result<()> {
+        self.add_al2_files(root)?;
+        self.add_path(root, Path::new(DROP_INS), problems)
+    }
+
+    fn add_al2_files(&mut self, root: &Root) -> Result<()> {
         // A replaced configuration imports what it likes.
-        if self.inputs.call.is_some() && self.inputs.containerd_template.is_none() {
+        if self.inputs.honours_al2() && self.inputs.containerd_template.is_none() {
             let names = root.list(AL2_CONTAINERD_DROP_INS)?.into_iter();
             let names = names.filter(|name| name.ends_with(".toml"));
             let paths = names.map(|name| format!("{AL2_CONTAINERD_DROP_INS}/{name}"));
@@ -217,7 +252,7 @@ impl Chosen {
                     .extend(read_text(root, &path)?);
             }
         }
-        self.add_path(root, Path::new(DROP_INS), problems)
+        Ok(())
     }
 
     fn add_path(&mut self, root: &Root, path: &Path, problems: &mut Problems) -> Result<()> {
@@ -251,13 +286,4 @@ impl Chosen {
 
 fn is_drop_in(text: &Text) -> bool {
     Path::new(&text.origin).starts_with(DROP_INS)
-}
-
-fn read(root: &Root, path: &Path) -> Result<Option<Vec<u8>>> {
-    root.read(path, SIZE_LIMIT as u64)
-        .map_err(|error| invalid!("{error:#}"))
-}
-
-fn read_text(root: &Root, path: &str) -> Result<Option<Text>> {
-    Ok(read(root, Path::new(path))?.map(|bytes| Text::new(path, encoding::tidy(&bytes))))
 }

@@ -6,12 +6,14 @@ use anyhow::{Result, bail};
 use tokio::sync::OnceCell;
 
 use super::facts::Facts;
-use super::plan::{KUBELET_DROP_INS, PAUSE_IMAGE, Plan, RESOLVER_CONFIG, Service};
-use super::registration;
+use super::plan::containerd::{PAUSE_IMAGE, Summary};
+use super::plan::{KUBELET_DROP_INS, Plan, RESOLVER_CONFIG, Service};
 use super::saved::digest;
+use super::{registration, runtime};
 use crate::aws::imds::Imds;
 use crate::health::Expected;
 use crate::health::gate::{self, Admission};
+use crate::host::system::containerd;
 use crate::host::systemd::{Job, Systemd};
 use crate::host::{Root, system};
 use crate::interruption::lifecycle;
@@ -86,9 +88,20 @@ impl<'a> Services<'a> {
             );
         }
         let mut started = self.converge(Service::Containerd).await?;
-        if plan.baked_pause_image
+        let Summary {
+            soci,
+            baked_pause_image,
+            socket,
+            ..
+        } = &plan.containerd;
+        if let Err(error) = runtime::check_cri(socket).await {
+            // Only a restart loads a plugin, so the next try must make one.
+            self.remember(Service::Containerd, "")?;
+            return Err(error);
+        }
+        if *baked_pause_image
             && let Err(error) =
-                system::ensure_pause_image(root, PAUSE_IMAGE, plan.soci && started).await
+                containerd::ensure_pause_image(root, socket, PAUSE_IMAGE, *soci && started).await
         {
             tracing::warn!(
                 error = format!("{error:#}"),
@@ -191,7 +204,8 @@ impl<'a> Services<'a> {
                 paths.extend(names.map(|name| format!("{KUBELET_DROP_INS}/{name}")));
             }
             Service::Watch => paths.push(settings::USER_DATA_FILE.into()),
-            Service::Resolver | Service::Containerd => {}
+            Service::Containerd => paths.extend(self.plan.containerd.imported.clone()),
+            Service::Resolver => {}
         }
         let mut digests = String::new();
         for path in paths {

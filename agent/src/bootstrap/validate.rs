@@ -96,6 +96,7 @@ fn check_user_data(name: &str, bytes: &[u8], problems: &mut Problems) {
             spec,
             mut gaps,
             names_cluster,
+            ..
         } = spec::build(&inputs, problems);
         if let Some(At { value, place }) = &spec.kubelet.max_pods_expression {
             problems.accept(place, plan::check_expression(value));

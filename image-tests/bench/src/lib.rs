@@ -12,6 +12,7 @@ mod moto;
 mod node;
 mod pod;
 mod process;
+mod tls;
 mod tools;
 mod wait;
 
@@ -22,5 +23,6 @@ pub use moto::Moto;
 pub use node::{Disk, Entry, Node, NodeSpec};
 pub use pod::{BUSYBOX, shell_pod};
 pub use process::{Daemon, Output, run};
+pub use tls::https_front;
 pub use tools::{agent_binary, is_real_root, repository, tool_set};
 pub use wait::{PATIENCE, wait_for};

@@ -36,6 +36,11 @@ pub struct Instance {
     pub describe_cluster: Option<serde_json::Value>,
     #[serde(default)]
     pub describe_instance_types_denied: bool,
+    /// The `nodegroup` object that DescribeNodegroup returns; without it the call is denied.
+    #[serde(default)]
+    pub describe_nodegroup: Option<serde_json::Value>,
+    #[serde(default)]
+    pub tags: BTreeMap<String, String>,
     /// Host names and the addresses that they resolve to.
     #[serde(default)]
     pub dns: BTreeMap<String, Vec<String>>,
@@ -96,8 +101,24 @@ impl Instance {
             containerd_version: "2.2.4".into(),
             describe_cluster: None,
             describe_instance_types_denied: false,
+            describe_nodegroup: None,
+            tags: BTreeMap::new(),
             dns: BTreeMap::new(),
         }
+    }
+
+    /// Gives it the tags of an instance in a managed node group.
+    pub fn join_node_group(&mut self, cluster: &str, group: &str) {
+        let tags = [
+            (
+                "aws:autoscaling:groupName".into(),
+                format!("eks-{group}-0a1b2c3d"),
+            ),
+            ("eks:cluster-name".into(), cluster.into()),
+            ("eks:nodegroup-name".into(), group.into()),
+            (format!("kubernetes.io/cluster/{cluster}"), "owned".into()),
+        ];
+        self.tags.extend(tags);
     }
 
     /// The role's credentials. They follow from the instance ID, so every stand-in agrees on them.

@@ -49,7 +49,7 @@ pub fn add(grounds: &Grounds<'_>, plan: &mut Plan, problems: &mut Problems) {
         ),
     ]);
 
-    let config = config(grounds, plan.soci, problems);
+    let config = config(grounds, plan.containerd.soci, problems);
     if spec.from_script {
         legacy::add(grounds, config, plan, problems);
     } else {

@@ -1,6 +1,6 @@
 //! From a spec and the facts to every file and step. Nothing here does any I/O.
 
-mod containerd;
+pub mod containerd;
 mod kubelet;
 mod legacy;
 mod reserved;
@@ -9,12 +9,12 @@ mod system;
 use serde::Serialize;
 use serde_json::Value as Json;
 
-pub use containerd::PAUSE_IMAGE;
 pub use kubelet::{ARGUMENTS_VARIABLE, KUBELET_DROP_INS, USER_DROP_IN};
 pub use legacy::{LEGACY_CONFIG, seed};
 pub use reserved::check_expression;
 pub use system::{HOSTS, RESOLVER_CONFIG};
 
+use super::edits::Edits;
 use super::facts::Facts;
 use super::problem::Problems;
 use super::spec::Spec;
@@ -86,9 +86,7 @@ pub struct Plan {
     pub local_disks: Option<Vec<String>>,
     pub mount_bpf: bool,
     #[serde(skip)]
-    pub soci: bool,
-    #[serde(skip)]
-    pub baked_pause_image: bool,
+    pub containerd: containerd::Summary,
     /// For [`super::saved::Written`].
     #[serde(skip)]
     pub kubelet_config: Option<Json>,
@@ -103,6 +101,7 @@ pub struct Grounds<'a> {
     pub settings: &'a Bootstrap,
     /// Whether the user's edits since the last run stand, as at a boot.
     pub keep_edits: bool,
+    pub edits: Edits,
 }
 
 /// The plan is sound only if this adds no error to `problems`.
@@ -116,7 +115,13 @@ pub fn make(grounds: &Grounds<'_>, problems: &mut Problems) -> Plan {
         ..Plan::default()
     };
     system::add(grounds, &mut plan);
-    containerd::add(grounds, &mut plan, problems);
+    let sources = containerd::Sources {
+        spec,
+        machine: &facts.machine,
+        disk: &facts.disk,
+        edits: grounds.edits,
+    };
+    containerd::add(&sources, &mut plan, problems);
     kubelet::add(grounds, &mut plan, problems);
     let planned = |path: &String| plan.files.iter().any(|file| file.path == *path);
     let stale = facts
@@ -126,5 +131,17 @@ pub fn make(grounds: &Grounds<'_>, problems: &mut Problems) -> Plan {
         .keys()
         .filter(|path| !planned(path));
     plan.remove = stale.cloned().collect();
+    plan
+}
+
+/// containerd's files alone, for scripts to edit while the rest cannot be planned yet.
+pub fn make_part(sources: &containerd::Sources<'_>, problems: &mut Problems) -> Plan {
+    let written = &sources.disk.written;
+    let mut plan = Plan {
+        kubelet_config: written.kubelet_config.clone(),
+        pinned_host: written.pinned_host.clone(),
+        ..Plan::default()
+    };
+    containerd::add(sources, &mut plan, problems);
     plan
 }

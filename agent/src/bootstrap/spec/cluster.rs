@@ -25,6 +25,8 @@ pub struct Cluster {
     pub dns: Vec<IpAddr>,
     pub local_outpost: Option<bool>,
     pub id: Option<String>,
+    /// Whether the instance's tags complete it, so that EKS is asked for a missing range too.
+    pub is_from_tags: bool,
 }
 
 /// A cluster with nothing left to ask EKS.
@@ -42,7 +44,9 @@ pub struct Membership {
 
 impl Cluster {
     pub fn needs_describing(&self) -> bool {
-        self.endpoint.is_none() || self.authority.is_none()
+        self.endpoint.is_none()
+            || self.authority.is_none()
+            || self.is_from_tags && self.service_cidrs.is_empty()
     }
 
     /// EKS's answer overrides the user, but for the IP family and Outpost mode.

@@ -9,7 +9,6 @@ use super::{Outcome, Spec, cluster, kubelet_config};
 use crate::bootstrap::input::yaml::Node;
 use crate::bootstrap::kubelet_flags;
 use crate::bootstrap::problem::{At, Place, Problems, quoted};
-use crate::merge::merge_toml;
 
 type Given = Option<At<String>>;
 
@@ -19,6 +18,8 @@ pub struct Draft {
     pub spec: Spec,
     /// Where a missing field of the cluster belongs.
     pub cluster_place: Place,
+    /// Whether a name is enough, since EKS may be asked for the rest.
+    pub can_ask_eks: bool,
     pub name: Given,
     pub endpoint: Given,
     pub authority: Given,
@@ -45,14 +46,8 @@ impl Draft {
 
     /// `place` is that of the text's first line.
     pub fn add_containerd_config(&mut self, text: &str, place: &Place, problems: &mut Problems) {
-        let Some(later) = parse_toml(text, place, problems) else {
-            return;
-        };
-        match &mut self.spec.containerd.config {
-            Some(earlier) => merge_toml(&mut earlier.value, &later.value),
-            None if later.value.is_empty() => {}
-            none => *none = Some(later),
-        }
+        let config = parse_toml(text, place, problems);
+        self.spec.containerd.configs.extend(config);
     }
 
     pub fn finish(mut self, problems: &mut Problems) -> Outcome {
@@ -63,6 +58,7 @@ impl Draft {
         let given = [&self.name, &self.endpoint, &self.authority, &self.cidr];
         Outcome {
             names_cluster: given.iter().any(|field| field.is_some()),
+            lacks_cluster: given.iter().any(|field| field.is_none()),
             spec: self.spec,
             gaps,
         }
@@ -80,7 +76,7 @@ impl Draft {
         }
 
         let mut gaps = Problems::default();
-        if !self.spec.from_script {
+        if !self.can_ask_eks {
             for (field, given) in [
                 ("name", &self.name),
                 ("apiServerEndpoint", &self.endpoint),
@@ -126,6 +122,11 @@ impl Draft {
                 }
                 self.spec.kubelet.flags.push(flag);
             }
+        }
+        // Kubelet would take the host's name, which need not be the one that EKS expects.
+        let (flags, name) = (&mut self.spec.kubelet.flags, "hostname-override");
+        if kubelet_flags::last(flags, name).is_none_or(|value| value.trim().is_empty()) {
+            flags.retain(|flag| flag.name != name);
         }
         let config = self.kubelet_config.as_ref();
         self.spec.kubelet.config = config.map(|config| kubelet_config::judge(config, problems));

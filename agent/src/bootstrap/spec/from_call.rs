@@ -14,6 +14,7 @@ pub fn apply(call: &Call, inputs: &Inputs, draft: &mut Draft, problems: &mut Pro
     let given = |variable| call.get(variable).cloned();
     let first = call.0.get(CLUSTER_NAME).or(call.0.values().next());
     draft.cluster_place = first.map_or(Place::named("bootstrap.sh"), |given| given.place.clone());
+    draft.can_ask_eks = true;
     draft.name = given(CLUSTER_NAME);
     draft.endpoint = given("APISERVER_ENDPOINT");
     draft.authority = given("B64_CLUSTER_CA");
@@ -25,7 +26,6 @@ pub fn apply(call: &Call, inputs: &Inputs, draft: &mut Draft, problems: &mut Pro
     }
 
     let spec = &mut draft.spec;
-    spec.from_script = true;
     spec.cluster.local_outpost = switch(call, "ENABLE_LOCAL_OUTPOST", problems);
     spec.kubelet.omit_max_pods = switch(call, "USE_MAX_PODS", problems) == Some(false);
     spec.instance.mount_bpf = switch(call, "MOUNT_BPF_FS", problems).unwrap_or(true);
@@ -36,9 +36,6 @@ pub fn apply(call: &Call, inputs: &Inputs, draft: &mut Draft, problems: &mut Pro
 
     if let Some(text) = &inputs.containerd_template {
         spec.containerd.template = parse_toml(&text.body, &Place::within(text.clone()), problems);
-    }
-    for text in &inputs.containerd_drop_ins {
-        draft.add_containerd_config(&text.body, &Place::within(text.clone()), problems);
     }
 }
 
@@ -96,11 +93,16 @@ fn network(call: &Call, cluster: &mut cluster::Cluster, problems: &mut Problems)
     }
 }
 
+/// containerd pulls the pause image itself, without kubelet's credentials for ECR.
+pub fn is_in_private_ecr(image: &str) -> bool {
+    let host = image.split('/').next().unwrap_or_default();
+    host.contains(".dkr.ecr") || host.contains(".dkr-ecr")
+}
+
 fn pause_image(call: &Call, problems: &mut Problems) -> Option<String> {
     let version = call.get("PAUSE_CONTAINER_VERSION");
     let image = call.get("PAUSE_CONTAINER_IMAGE");
-    // containerd pulls this image itself, without kubelet's credentials for ECR.
-    let Some(image) = image.filter(|image| !image.value.contains(".dkr.ecr")) else {
+    let Some(image) = image.filter(|image| !is_in_private_ecr(&image.value)) else {
         if let Some(ignored) = image.or(version) {
             problems.warning(
                 &ignored.place,

@@ -1,5 +1,6 @@
 //! The machine and the image's own tools, as joining needs them.
 
+pub mod containerd;
 mod machine;
 mod tools;
 
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use machine::Machine;
 pub(super) use tools::output;
-pub use tools::{ensure_pause_image, mount_bpf, set_up_local_disks};
+pub use tools::{mount_bpf, set_up_local_disks};
 
 use super::Root;
 

@@ -1,6 +1,6 @@
-//! The image's own programs: `setup-local-disks` and `ctr`. For a running node only.
+//! The image's own programs, such as `setup-local-disks`. For a running node only.
 
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,10 +11,17 @@ use crate::host::Root;
 
 const SAVED_ARRAYS: &str = "/.aws/mdadm.conf";
 const BPF_FOLDER: &str = "/sys/fs/bpf";
-const PAUSE_ARCHIVE: &str = "/etc/eks/pause.tar";
 /// It copies /var/lib/containerd, which may hold large images.
 const DISK_PATIENCE: Duration = Duration::from_secs(1800);
-const CTR_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{program} ended with {status}: {ending}")]
+pub(super) struct Failed {
+    program: String,
+    pub status: ExitStatus,
+    /// The last lines that it printed.
+    pub ending: String,
+}
 
 /// The program's stdout. Its error holds the end of its stderr.
 pub(in crate::host) async fn output(command: &mut Command, patience: Duration) -> Result<String> {
@@ -28,10 +35,14 @@ pub(in crate::host) async fn output(command: &mut Command, patience: Duration) -
     let said = format!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
     let said: Vec<_> = said.lines().collect();
     let ending = said[said.len().saturating_sub(5)..].join("; ");
+    let status = output.status;
     ensure!(
-        output.status.success(),
-        "{program} ended with {}: {ending}",
-        output.status
+        status.success(),
+        Failed {
+            program,
+            status,
+            ending
+        }
     );
     Ok(stdout)
 }
@@ -68,43 +79,4 @@ pub fn mount_bpf(root: &Root) -> Result<()> {
         Some("mode=700"),
     )
     .with_context(|| format!("cannot mount {BPF_FOLDER}"))
-}
-
-/// Imports the image's copy of the pause image if containerd lacks it, and pins
-/// it against garbage collection. SOCI needs it unpacked in its own snapshotter.
-pub async fn ensure_pause_image(root: &Root, name: &str, soci: bool) -> Result<()> {
-    let images = async |arguments: &[&str]| {
-        let mut command = Command::new("ctr");
-        output(
-            command
-                .args(["--namespace=k8s.io", "images"])
-                .args(arguments),
-            CTR_PATIENCE,
-        )
-        .await
-    };
-    if !soci
-        && images(&["list", "--quiet"])
-            .await?
-            .lines()
-            .any(|line| line == name)
-    {
-        return Ok(());
-    }
-    ensure!(
-        root.exists(PAUSE_ARCHIVE),
-        "{name} must be imported, but {PAUSE_ARCHIVE} is missing"
-    );
-    let options: &[&str] = match soci {
-        true => &[
-            "--snapshotter=soci",
-            "--local",
-            "--discard-unpacked-layers=false",
-        ],
-        false => &[],
-    };
-    images(&[&["import"], options, &[PAUSE_ARCHIVE]].concat()).await?;
-    images(&["label", name, "io.cri-containerd.pinned=pinned"]).await?;
-    tracing::info!(image = name, "imported the pause image");
-    Ok(())
 }

@@ -15,15 +15,15 @@ const EVERYTHING: &str = "featureGates: {FastImagePull: true}\n\
     kubelet: {config: {maxPods: 9}, flags: [--node-labels=old=1]}\n\
     instance: {environment: {default: {A: b}, kubelet: {C: d}}, network: {nameservers: [10.0.0.2]}}";
 
-fn config_unit(node: &Node) -> Run {
+pub fn config_unit(node: &Node) -> Run {
     node.run(&["init", "--resume", "--skip", "run"])
 }
 
-fn run_unit(node: &Node) -> Run {
+pub fn run_unit(node: &Node) -> Run {
     node.run(&["init", "--resume", "--skip", "config"])
 }
 
-fn reboot(node: &Node) {
+pub fn reboot(node: &Node) {
     fs::remove_dir_all(node.path("/run")).unwrap();
     config_unit(node).exits(0);
     assert!(!node.path(MARKER).exists());

@@ -9,7 +9,7 @@ use super::effective::Kubelet;
 use super::{ENDPOINT, bootstrap, ca, g4dn, image, init, node_config};
 use crate::node::{Node, Run};
 
-fn cluster() -> Json {
+pub fn cluster() -> Json {
     json!({
         "name": "heron",
         "status": "ACTIVE",

@@ -3,9 +3,12 @@
 mod again;
 mod aws;
 mod cases;
+mod edits;
 mod effective;
 mod forms;
 mod habits;
+mod managed;
+mod mixed;
 mod refusals;
 mod validate;
 

@@ -27,8 +27,12 @@ impl Call {
         let part = |index| scope.get(index).copied().unwrap_or("").to_owned();
 
         let cluster = uri.path().strip_prefix("/clusters/");
-        let cluster = cluster.filter(|name| method == Method::GET && !name.contains('/'));
-        let (action, params) = if let Some(name) = cluster {
+        let cluster = cluster.filter(|_| method == Method::GET);
+        let group = cluster.and_then(|path| path.split_once("/node-groups/"));
+        let (action, params) = if let Some((_, name)) = group {
+            let params = [("nodegroupName".to_owned(), name.to_owned())];
+            ("DescribeNodegroup".to_owned(), params.into())
+        } else if let Some(name) = cluster.filter(|name| !name.contains('/')) {
             let params = [("name".to_owned(), name.to_owned())];
             ("DescribeCluster".to_owned(), params.into())
         } else if let Some(target) = header("x-amz-target") {

@@ -20,6 +20,7 @@ pub(super) fn answer(call: &Call, instance: &Instance, forwarding: bool) -> Opti
         },
         "DescribeInstanceTypes" => Some(instance_types(call, instance)),
         "DescribeCluster" => Some(cluster(call, instance)),
+        "DescribeNodegroup" => Some(node_group(call, instance)),
         _ => None,
     }
 }
@@ -34,6 +35,8 @@ fn instances(call: &Call, instance: &Instance) -> Reply {
         mac,
         ..
     } = instance;
+    let tag = |(key, value)| format!("<item><key>{key}</key><value>{value}</value></item>");
+    let tags: String = instance.tags.iter().map(tag).collect();
     let members = format!(
         "<reservationSet><item><instancesSet><item>\
          <instanceId>{instance_id}</instanceId>\
@@ -44,6 +47,7 @@ fn instances(call: &Call, instance: &Instance) -> Reply {
          <placement><availabilityZone>{availability_zone}</availabilityZone></placement>\
          <networkInterfaceSet><item><macAddress>{mac}</macAddress>\
          <interfaceType>interface</interfaceType></item></networkInterfaceSet>\
+         <tagSet>{tags}</tagSet>\
          </item></instancesSet></item></reservationSet>"
     );
     Reply::xml(call, &members)
@@ -100,6 +104,21 @@ fn cluster(call: &Call, instance: &Instance) -> Reply {
         _ => {
             let message = format!("No cluster found for name: {name}.");
             Reply::error(call, 404, "ResourceNotFoundException", &message)
+        }
+    }
+}
+
+fn node_group(call: &Call, instance: &Instance) -> Reply {
+    let name = call.param("nodegroupName");
+    match &instance.describe_nodegroup {
+        Some(group) if group["nodegroupName"] == name => Reply::json(&json!({"nodegroup": group})),
+        Some(_) => {
+            let message = format!("No node group found for name: {name}.");
+            Reply::error(call, 404, "ResourceNotFoundException", &message)
+        }
+        None => {
+            let message = "User is not authorized to perform: eks:DescribeNodegroup";
+            Reply::error(call, 403, "AccessDeniedException", message)
         }
     }
 }

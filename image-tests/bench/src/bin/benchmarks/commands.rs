@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bench::{Bench, Beside, Disk, NodeSpec};
 
-use crate::{median, tls};
+use crate::median;
 
 const RUNS: usize = 31;
 
@@ -40,7 +40,7 @@ pub async fn write_config(
     node.boot(bench.node_config()).await?;
     node.wait_cloud_init().await?;
     let endpoint = match https {
-        true => tls::front(bench, node.aws.url()).await?,
+        true => bench::https_front(bench, node.aws.url()).await?,
         false => node.aws.url().into(),
     };
     let ca = bench.ca_base64();

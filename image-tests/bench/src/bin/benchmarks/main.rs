@@ -5,7 +5,6 @@ mod boot;
 mod commands;
 mod daemon;
 mod relay;
-mod tls;
 mod usage;
 
 use std::path::{Path, PathBuf};

@@ -1,6 +1,8 @@
 //! Existing user data joins a real cluster, and joins again after a reboot.
 
 mod accepted;
+mod containerd;
+mod mixed;
 
 use anyhow::Result;
 use bench::{Bench, Node, NodeSpec};
@@ -247,4 +249,10 @@ async fn a_script_without_a_ca_joins_and_rejoins_while_aws_is_down() -> Result<(
     node.reboot().await?;
     joined(&node, "second-boot").await?;
     Ok(())
+}
+
+fn mime(parts: &[(&str, String)]) -> String {
+    let part = |(kind, body): &(&str, String)| format!("--//\nContent-Type: {kind}\n\n{body}\n");
+    let parts: String = parts.iter().map(part).collect();
+    format!("MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=\"//\"\n\n{parts}--//--\n")
 }

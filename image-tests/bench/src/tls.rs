@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bench::Bench;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -11,8 +10,10 @@ use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use crate::cluster::Bench;
+
 /// Serves `url` with the API server's certificate until the program ends, and returns the new URL.
-pub async fn front(bench: &Bench, url: &str) -> Result<String> {
+pub async fn https_front(bench: &Bench, url: &str) -> Result<String> {
     let certificate = CertificateDer::from_pem_file(bench.folder().join("server.crt"))?;
     let key = PrivateKeyDer::from_pem_file(bench.folder().join("server.key"))?;
     let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
