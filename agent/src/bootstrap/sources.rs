@@ -14,6 +14,7 @@ use super::input::{Group, Inputs};
 use super::own_user_data::UserData;
 use super::problem::{At, Place, Problems, Text};
 use super::saved::{Learned, Saved};
+use super::spec;
 use crate::error::{InvalidInput, invalid};
 use crate::host::Root;
 
@@ -83,7 +84,10 @@ impl Chosen {
             chosen.inputs.containerd_template = problems.accept(place, text);
         }
         chosen.inputs.call = Some(call);
-        if !problems.has_errors() {
+        // A call that is wrong in itself is refused without a request.
+        let mut alone = Problems::default();
+        let gaps = spec::build(&chosen.inputs, &mut alone).gaps;
+        if !(problems.has_errors() || alone.has_errors() || gaps.has_errors()) {
             chosen.user_data = UserData::glance(instance).await;
         }
         if let Some(user_data) = &chosen.user_data {
