@@ -10,7 +10,7 @@ use clap::Subcommand;
 use super::Exit;
 use super::output::{self, Format};
 use crate::aws::imds::Imds;
-use crate::health::efa::{self, Options, Release, Source};
+use crate::health::efa::{self, Options, Request, Source};
 use crate::health::{self, Expected, Report, control};
 use crate::host::Root;
 use crate::host::devices::nvml;
@@ -59,7 +59,7 @@ pub enum Efa {
 
 #[derive(clap::Args)]
 pub struct Install {
-    /// The release [default: the one in the archive's name, or the agent's pinned one]
+    /// The release [default: the one in the archive's name, a newer one that is to be completed, or the agent's pinned one]
     #[arg(long)]
     version: Option<String>,
 
@@ -95,10 +95,14 @@ impl Install {
             .map(Source::File)
             .or(self.mirror.map(Source::Mirror))
             .unwrap_or(Source::Aws);
-        let release = Release::new(self.version.as_deref(), self.sha256.as_deref(), source)?;
+        let request = Request {
+            version: self.version.as_deref(),
+            sha256: self.sha256.as_deref(),
+            source,
+        };
         efa::install(
             root,
-            &release,
+            request,
             Options {
                 full: self.full,
                 allow_downgrade: self.allow_downgrade,

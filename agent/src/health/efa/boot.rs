@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Options, Release, Source, install};
+use super::{Options, Request, Source, install};
 use crate::host::Root;
 use crate::host::devices::efa;
 use crate::settings::health::Efa;
@@ -38,12 +38,12 @@ impl Preparation {
 
 async fn install_from(root: &Root, settings: &Efa) -> Result<()> {
     let source = settings.mirror.clone().map_or(Source::Aws, Source::Mirror);
-    let release = Release::new(
-        settings.version.as_deref(),
-        settings.sha256.as_deref(),
+    let request = Request {
+        version: settings.version.as_deref(),
+        sha256: settings.sha256.as_deref(),
         source,
-    )?;
-    install(root, &release, Options::default()).await
+    };
+    install(root, request, Options::default()).await
 }
 
 #[cfg(test)]

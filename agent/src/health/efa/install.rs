@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::release::Release;
+use super::release::{Release, Request};
 use crate::error::invalid;
 use crate::health::version::Version;
 use crate::host::Root;
@@ -25,7 +25,10 @@ pub struct Options {
     pub allow_downgrade: bool,
 }
 
-pub async fn install(root: &Root, release: &Release, options: Options) -> Result<()> {
+pub async fn install(root: &Root, request: Request<'_>, options: Options) -> Result<()> {
+    let incomplete = efa::installed_version(root)
+        .filter(|_| !options.allow_downgrade && is_incomplete(root, options));
+    let release = &Release::choose(request, incomplete.as_deref())?;
     if !is_needed(root, release, options)? {
         return Ok(());
     }
@@ -84,16 +87,16 @@ fn is_needed(root: &Root, release: &Release, options: Options) -> Result<bool> {
     let Some((installed, version)) = installed(root) else {
         return Ok(true);
     };
-    let lacks_libfabric = options.full && !root.exists(FI_INFO);
-    let unfinished = root.exists(UNFINISHED);
+    let incomplete = is_incomplete(root, options);
     let needed = match version.cmp(&release.version) {
         std::cmp::Ordering::Less => true,
-        std::cmp::Ordering::Equal => lacks_libfabric || unfinished,
+        std::cmp::Ordering::Equal => incomplete,
         std::cmp::Ordering::Greater if options.allow_downgrade => true,
-        std::cmp::Ordering::Greater if lacks_libfabric || unfinished => {
+        std::cmp::Ordering::Greater if incomplete => {
+            let unfinished = root.exists(UNFINISHED);
             let state = if unfinished { "half" } else { "minimally" };
             return Err(invalid!(
-                "EFA {installed} is {state} installed, and {} is older; give --version {installed}, or --allow-downgrade",
+                "EFA {installed} is {state} installed, and {} is older; give --version {installed}, or --allow-downgrade. In Packer, set efa_version = \"{installed}\", with efa_sha256 if its checksum is not built in",
                 release.name
             ));
         }
@@ -107,6 +110,10 @@ fn is_needed(root: &Root, release: &Release, options: Options) -> Result<bool> {
         );
     }
     Ok(needed)
+}
+
+fn is_incomplete(root: &Root, options: Options) -> bool {
+    options.full && !root.exists(FI_INFO) || root.exists(UNFINISHED)
 }
 
 fn installed(root: &Root) -> Option<(String, Version)> {

@@ -8,4 +8,4 @@ mod release;
 pub(super) use boot::Preparation;
 pub use install::{Options, install};
 pub(super) use judge::judge;
-pub use release::{Release, Source};
+pub use release::{Request, Source};

@@ -42,9 +42,17 @@ pub enum Source {
     File(PathBuf),
 }
 
+/// What the user said of the release, which may be nothing.
+#[derive(Debug)]
+pub struct Request<'a> {
+    pub version: Option<&'a str>,
+    pub sha256: Option<&'a str>,
+    pub source: Source,
+}
+
 /// A release that is known well enough to be verified.
 #[derive(Debug)]
-pub struct Release {
+pub(super) struct Release {
     pub(super) name: String,
     pub(super) version: Version,
     pub(super) sha256: String,
@@ -52,7 +60,13 @@ pub struct Release {
 }
 
 impl Release {
-    pub fn new(version: Option<&str>, sha256: Option<&str>, source: Source) -> Result<Self> {
+    /// `incomplete` is the installed release, if it lacks something that is asked for.
+    pub fn choose(request: Request<'_>, incomplete: Option<&str>) -> Result<Self> {
+        let Request {
+            version,
+            sha256,
+            source,
+        } = request;
         let sha256 = sha256.map(|digest| digest.trim().to_ascii_lowercase());
         if let Some(digest) = sha256
             .as_ref()
@@ -66,12 +80,16 @@ impl Release {
             .iter()
             .find(|(_, pinned)| Some(*pinned) == sha256.as_deref())
             .map(|(name, _)| *name);
-        let name = match version.or(source.named_version()).or(pinned_for_digest) {
+        let named = version.or(source.named_version()).or(pinned_for_digest);
+        // Ours would be a downgrade, which the installer of the image's own release is not.
+        let to_complete = incomplete
+            .filter(|name| named.is_none() && Version::parse(name) > Version::parse(DEFAULT));
+        let name = match named.or(to_complete) {
             Some(name) => name.to_owned(),
             None if sha256.is_none() => DEFAULT.to_owned(),
             None => {
                 return Err(invalid!(
-                    "--sha256 is not that of a known release; say which it is with --version"
+                    "--sha256 is not that of a known release; say which it is with --version, or in Packer with efa_version"
                 ));
             }
         };
@@ -85,9 +103,17 @@ impl Release {
             .find(|(pinned, _)| *pinned == name)
             .map(|(_, digest)| digest.to_string());
         let Some(sha256) = sha256.or(pinned) else {
+            if to_complete.is_some() {
+                return Err(invalid!(
+                    "EFA {name} is only partly installed, and completing it takes its installer, whose checksum is not built in; \
+                     give --version {name} and --sha256, or in Packer set efa_version = \"{name}\" and efa_sha256. \
+                     sha256sum of {} prints the checksum",
+                    below(Url::parse(AWS)?, &name)
+                ));
+            }
             let known = PINNED.map(|(name, _)| name).join(", ");
             return Err(invalid!(
-                "EFA {name} has no built-in checksum; give --sha256, or choose one of {known}"
+                "EFA {name} has no built-in checksum; give --sha256, or in Packer efa_sha256, or choose one of {known}"
             ));
         };
         let place = match source {
@@ -142,9 +168,18 @@ impl Source {
 mod tests {
     use super::*;
 
+    fn choose(version: Option<&str>, source: Source) -> Release {
+        let request = Request {
+            version,
+            sha256: None,
+            source,
+        };
+        Release::choose(request, None).unwrap()
+    }
+
     #[test]
     fn the_default_is_a_pinned_release_from_aws() {
-        let release = Release::new(None, None, Source::Aws).unwrap();
+        let release = choose(None, Source::Aws);
         assert_eq!(
             release.place.to_string(),
             "https://efa-installer.amazonaws.com/aws-efa-installer-1.49.0.tar.gz"
@@ -155,7 +190,7 @@ mod tests {
     #[test]
     fn a_mirror_keeps_its_folder_and_its_secrets() {
         let mirror = Url::parse("https://me:secret@mirror.example/efa?signature=secret").unwrap();
-        let release = Release::new(Some("1.41.0"), None, Source::Mirror(mirror)).unwrap();
+        let release = choose(Some("1.41.0"), Source::Mirror(mirror));
         assert_eq!(
             release.place.to_string(),
             "https://mirror.example/efa/aws-efa-installer-1.41.0.tar.gz"

@@ -12,6 +12,9 @@ use tar::{EntryType, Header};
 use crate::node::{AGENT, Node, Run};
 
 const VERSION: &str = "1.45.0";
+/// Two releases that are newer than the default, with a built-in checksum and without.
+const PINNED: &str = "1.51.0";
+const UNPINNED: &str = "1.100.0";
 const RECORD: &str = "/opt/amazon/efa_installed_packages";
 const WORK: &str = "/var/cache/gpu-node-agent/efa";
 
@@ -24,7 +27,7 @@ echo "$*" >>runs
 echo "= Starting the installation ="
 [ ! -e do-nothing ] || exit 0
 mkdir -p opt/amazon/efa/bin
-echo '# EFA installer version: 1.45.0' >opt/amazon/efa_installed_packages
+echo '# EFA installer version:' "$(cat release 2>/dev/null || echo 1.45.0)" >opt/amazon/efa_installed_packages
 [ ! -e fail ] || { echo "Error: no kernel-devel" >&2; exit 7; }
 [[ $* == *--minimal* ]] || touch opt/amazon/efa/bin/fi_info
 "#;
@@ -93,8 +96,9 @@ fn mirror(archive: Vec<u8>, lengths: Vec<usize>) -> String {
                 .map(Result::unwrap)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let found =
-                request[0].starts_with(&format!("GET /efa/aws-efa-installer-{VERSION}.tar.gz "));
+            let found = [VERSION, PINNED, UNPINNED].iter().any(|version| {
+                request[0].starts_with(&format!("GET /efa/aws-efa-installer-{version}.tar.gz "))
+            });
             let status = if found { "200 OK" } else { "404 Not Found" };
             let head = format!(
                 "HTTP/1.1 {status}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
@@ -132,10 +136,50 @@ fn a_downgrade_must_be_asked_for() {
     install(&node, &archive, &[]).exits(0).says("nothing to do");
     install(&node, &archive, &["--full"])
         .exits(2)
-        .says("--version 1.100.0");
+        .says("--version 1.100.0")
+        .says("efa_version = \"1.100.0\"");
     assert!(runs(&node).is_empty());
     install(&node, &archive, &["--allow-downgrade"]).exits(0);
     assert!(node.read(RECORD).contains(VERSION));
+}
+
+fn minimally_installed(release: &str) -> Node {
+    let node = Node::new(Instance::default());
+    node.write(RECORD, format!("# EFA installer version: {release}\n"));
+    node.write("/release", release);
+    node
+}
+
+/// No stand-in has the real archive's checksum, so this goes as far as comparing them.
+#[test]
+fn a_full_install_over_a_newer_minimal_one_takes_that_release_and_its_built_in_checksum() {
+    let (node, archive) = (minimally_installed(PINNED), archive(&[]));
+    let mirror = mirror(archive.clone(), vec![archive.len()]);
+    node.run(&["efa", "install", "--mirror", &mirror])
+        .exits(0)
+        .says("nothing to do");
+    node.run(&["efa", "install", "--mirror", &mirror, "--full"])
+        .exits(1)
+        .says("/aws-efa-installer-1.51.0.tar.gz has SHA-256")
+        .says("EFA 1.51.0 should have 83993044");
+    assert!(runs(&node).is_empty());
+}
+
+#[test]
+fn a_newer_minimal_install_is_completed_once_its_checksum_is_given() {
+    let (node, archive) = (minimally_installed(UNPINNED), archive(&[]));
+    let mirror = mirror(archive.clone(), vec![archive.len()]);
+    let full = ["efa", "install", "--mirror", &mirror, "--full"];
+    node.run(&full)
+        .exits(2)
+        .says("--version 1.100.0 and --sha256")
+        .says("efa_version = \"1.100.0\" and efa_sha256");
+    node.run(&[&full[..], &["--sha256", &sha256(&archive)]].concat())
+        .exits(0)
+        .says("installed EFA");
+    assert_eq!(runs(&node), ["-y --no-verify"]);
+    assert!(node.read(RECORD).contains(UNPINNED));
+    node.run(&full).exits(0).says("nothing to do");
 }
 
 #[test]
