@@ -16,6 +16,7 @@ mod install;
 mod interruption;
 mod logging;
 mod merge;
+mod proxy;
 mod retry;
 mod settings;
 mod watch;

@@ -1,5 +1,4 @@
-//! The SDK's usual credential chain, ending in our own metadata client: the
-//! SDK's would send the request for the role's keys through `HTTP_PROXY`.
+//! The SDK's usual credential chain, ending in our own metadata client.
 
 use anyhow::Context;
 use aws_config::ecs::EcsCredentialsProvider;
@@ -14,8 +13,8 @@ use aws_credential_types::provider::{ProvideCredentials, future};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::Region;
 use super::imds::{Imds, ImdsError};
+use super::{Region, http};
 use crate::retry::Transient;
 
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(40);
@@ -24,6 +23,7 @@ const ROLES: &str = "meta-data/iam/security-credentials/";
 pub fn chain(region: &Region, imds: &Imds) -> CredentialsProviderChain {
     let config = ProviderConfig::without_region()
         .with_region(Some(region.to_sdk()))
+        .with_http_client(http::Client::default())
         .with_behavior_version(Some(aws_config::BehaviorVersion::latest()));
     let mut chain = CredentialsProviderChain::first_try(
         "Environment",

@@ -5,6 +5,7 @@ mod credentials;
 pub mod ec2;
 pub mod eks;
 mod error;
+mod http;
 pub mod imds;
 pub mod instance_types;
 mod query;
@@ -17,10 +18,6 @@ use std::time::Duration;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, SdkConfig};
-use aws_smithy_http_client::Connector;
-use aws_smithy_http_client::proxy::ProxyConfig;
-use aws_smithy_http_client::tls::Provider;
-use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_runtime_api::client::http::SharedHttpConnector;
 
 pub use credentials::verify as verify_credentials;
@@ -29,6 +26,7 @@ pub use region::Region;
 
 use imds::Imds;
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The AWS APIs of one region. Each call is one attempt under a timeout;
@@ -36,7 +34,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Aws {
     config: SdkConfig,
-    /// For `query`. It should be the client that `config` has, with a timeout for connecting.
+    /// For `query`. It is the client that `config` has.
     http: SharedHttpConnector,
 }
 
@@ -47,23 +45,22 @@ pub fn warm_up() {
 }
 
 impl Aws {
-    /// Makes no request. Endpoints and proxies come from the standard variables.
+    /// Makes no request. Endpoints come from the standard variables, and proxies from [`crate::proxy`].
     pub async fn new(region: &Region, imds: &Imds) -> Self {
         let timeouts = TimeoutConfig::builder()
-            .connect_timeout(Duration::from_secs(5))
+            .connect_timeout(CONNECT_TIMEOUT)
             .operation_timeout(CALL_TIMEOUT)
             .build();
+        let client = http::Client::connecting_within(CONNECT_TIMEOUT);
         let config = aws_config::defaults(BehaviorVersion::latest())
             .region(region.to_sdk())
             .credentials_provider(credentials::chain(region, imds))
+            .http_client(client.clone())
             .retry_config(RetryConfig::disabled())
             .timeout_config(timeouts)
             .load()
             .await;
-        let connector = Connector::builder()
-            .proxy_config(ProxyConfig::from_env())
-            .tls_provider(Provider::Rustls(CryptoMode::AwsLc));
-        let http = SharedHttpConnector::new(connector.build());
+        let http = SharedHttpConnector::new(client);
         Self { config, http }
     }
 }

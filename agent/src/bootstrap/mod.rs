@@ -34,6 +34,7 @@ pub use plan::{
 pub use problem::{Problem, Severity};
 pub use sources::Source;
 pub use validate::validate;
+pub use variables::{of_call as variables_of_call, saved as saved_variables};
 
 use crate::aws;
 use crate::error::{InvalidInput, invalid};

@@ -179,6 +179,8 @@ pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
 
 /// The user's text in quotes, cut to a length that fits in a message.
 pub fn quoted(text: &str) -> String {
+    // Before the cut, which could hide that a password is one.
+    let text = &*crate::proxy::mask(text);
     match text.char_indices().nth(80) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),

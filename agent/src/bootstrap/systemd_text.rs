@@ -1,34 +1,6 @@
 //! systemd's quoting rules, so that users' text stays text.
 
-const WHITE_SPACE: [char; 4] = [' ', '\t', '\n', '\r'];
-
-/// Splits as systemd splits `$VARIABLE` in a command. `None` if a quote is left open.
-pub fn split(text: &str) -> Option<Vec<String>> {
-    let mut words = Vec::new();
-    let (mut word, mut quote) = (None::<String>, None);
-    let mut chars = text.chars();
-    while let Some(c) = chars.next() {
-        let literal = match (c, quote) {
-            ('\\', _) => chars.next(),
-            (_, Some(open)) if c == open => {
-                quote = None;
-                None
-            }
-            ('"' | '\'', None) => {
-                quote = Some(c);
-                None
-            }
-            (_, None) if WHITE_SPACE.contains(&c) => {
-                words.extend(word.take());
-                continue;
-            }
-            _ => Some(c),
-        };
-        word.get_or_insert_default().extend(literal);
-    }
-    words.extend(word);
-    quote.is_none().then_some(words)
-}
+pub use crate::host::environment::split;
 
 /// A line of an environment file whose variable splits into exactly `words`.
 /// The first word must need no quotes, and none may hold a control character.

@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::facts::CREDENTIAL_PROVIDER_VARIABLE;
+use super::input::call::Call;
+use super::problem::{At, Place, Problems};
+use super::saved::Saved;
 use super::spec::{EVERY_SERVICE, Spec};
-use crate::host::system;
+use crate::host::{Root, state, system};
 
 type Variables = BTreeMap<String, String>;
 
@@ -31,6 +34,19 @@ pub fn exported(spec: &Spec) -> Variables {
         .filter(|(name, _)| is_worth_saving(name))
         .filter(|(name, _)| configured(spec).all(|(other, _)| other != name))
         .collect()
+}
+
+/// What [`exported`] gave at the last join.
+pub fn saved(root: &Root) -> Variables {
+    state::recall::<Saved>(root).variables
+}
+
+/// bootstrap.sh's variables, as its arguments and this process's environment set them.
+pub fn of_call(arguments: &[String]) -> Variables {
+    let given = |value| At::new(value, &Place::default());
+    let words: Vec<_> = arguments.iter().cloned().map(given).collect();
+    let variable = |name: &str| std::env::var(name).ok().map(given);
+    Call::parse(&words, variable, &mut Problems::default()).values()
 }
 
 fn configured(spec: &Spec) -> impl Iterator<Item = (&String, &String)> {

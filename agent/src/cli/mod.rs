@@ -19,8 +19,9 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::error::InvalidInput;
 use crate::health::Verdict;
-use crate::host::{Root, console};
+use crate::host::{Root, console, environment};
 use crate::logging::Log;
+use crate::{bootstrap, proxy};
 
 /// Joins an EKS GPU node to its cluster, checks its GPUs, and drains it before it goes.
 #[derive(Parser)]
@@ -95,20 +96,25 @@ impl From<Verdict> for Exit {
 pub fn main() -> ExitCode {
     // User data may have set any umask; kubelet's files need their usual modes.
     umask(Mode::from_bits_truncate(0o022));
+    let adopted = environment::adopt_own_file();
     let arguments: Vec<OsString> = join::translate(std::env::args_os().collect());
     let cli = Cli::parse_from(arguments);
     let root = Root::new(cli.root);
     let log = Log::start(cli.log_level, root.is_live());
+    if let Err(error) = adopted {
+        tracing::warn!(
+            error = format!("{error:#}"),
+            "going on without the unit's environment file"
+        );
+    }
     let joins = matches!(cli.command, Command::Join(_));
     let exit = execute(cli.command, &root).unwrap_or_else(|error| {
         log.fatal(&error);
         // The console is all that there is of a node that nobody can log in to.
         // cloud-init copies a script's output there by itself, and systemd does not.
         if joins && log.is_under_systemd() {
-            console::write(
-                &root,
-                &format!("gpu-node-agent: the node did not join: {error:#}"),
-            );
+            let line = format!("gpu-node-agent: the node did not join: {error:#}");
+            console::write(&root, &proxy::mask(&line));
         }
         if InvalidInput::caused(&error) {
             Exit::Invalid
@@ -124,6 +130,10 @@ fn execute(command: Command, root: &Root) -> Result<Exit> {
         .enable_all()
         .build()
         .context("cannot start the runtime")?;
+    if matches!(command, Command::Watch(watch::Command::Watch { .. })) {
+        // The join reached AWS with these, and lifecycle hooks need the same way.
+        proxy::own_or(&bootstrap::saved_variables(root));
+    }
     let exit = runtime.block_on(async {
         match command {
             Command::Join(command) => command.run(root).await,

@@ -5,6 +5,8 @@ use std::io::{ErrorKind, Write};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use crate::proxy;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     #[default]
@@ -12,8 +14,13 @@ pub enum Format {
     Json,
 }
 
-/// Prints to stdout. A reader that has left, as `head` does, is no error.
+/// Prints to stdout, without the password of any address.
 pub fn print(text: &str) -> Result<()> {
+    print_verbatim(&proxy::mask(text))
+}
+
+/// A reader that has left, as `head` does, is no error.
+pub fn print_verbatim(text: &str) -> Result<()> {
     match std::io::stdout().lock().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to stdout"),
@@ -21,7 +28,8 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&format!("{}\n", serde_json::to_string_pretty(value)?))
+    let text = serde_json::to_string_pretty(value)?;
+    print_verbatim(&format!("{}\n", proxy::mask_json(&text)))
 }
 
 /// Lines up the columns under their headings.

@@ -12,6 +12,7 @@ use super::output::{self, Format};
 use crate::bootstrap::{self, Problem, Severity};
 use crate::error::invalid;
 use crate::host::Root;
+use crate::proxy;
 
 const FILE_LIMIT: u64 = 1 << 20;
 
@@ -69,7 +70,7 @@ fn validate(root: &Root, file: &Path, format: Format) -> Result<Exit> {
         }
         Format::Text => {
             for problem in &problems {
-                eprintln!("{}\n", render(problem));
+                eprintln!("{}\n", proxy::mask(&render(problem)));
             }
             if errors == 0 {
                 output::print(&format!("{name} is valid\n"))?;
@@ -96,9 +97,7 @@ fn render(problem: &Problem) -> String {
     };
     let mut group = Group::with_title(level.primary_title(format!("{place}: {message}")));
     // Enough to recognise the line by; a CA would fill the screen.
-    let excerpt: String = place
-        .excerpt()
-        .unwrap_or_default()
+    let excerpt: String = proxy::mask(place.excerpt().unwrap_or_default())
         .trim_end()
         .chars()
         .take(120)

@@ -1,23 +1,20 @@
 //! Reaching the API server with kubelet's own identity.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use kube::config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig};
+use kube::config::ExecInteractiveMode;
 use kube::{Api, Client, Config};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+use super::kubeconfig::{Access, KUBECONFIG};
+use super::kubelet::{self, KUBELET_ENVIRONMENT};
 use crate::host::Root;
+use crate::proxy::{Address, Proxies};
 use crate::retry::Transient;
 
-pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
-/// On an Outpost, all that there is until kubelet has its client certificate.
-pub const BOOTSTRAP_KUBECONFIG: &str = "/var/lib/kubelet/bootstrap-kubeconfig";
-pub const KUBELET_ENVIRONMENT: &str = "/etc/eks/kubelet/environment";
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Connecting runs the credential plugin, which may have to wait for its keys.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(45);
@@ -40,6 +37,16 @@ impl ClusterError {
         match self {
             Self::Answer { code, .. } => Some(*code),
             _ => None,
+        }
+    }
+
+    /// Names the proxy in a failure that may be the proxy's.
+    pub(super) fn on_route(self, route: Option<&Address>) -> Self {
+        match (self, route) {
+            (Self::Unreachable(cause), Some(proxy)) => {
+                Self::Unreachable(format!("through the proxy {proxy}: {cause}"))
+            }
+            (error, _) => error,
         }
     }
 }
@@ -91,8 +98,8 @@ pub(super) async fn bounded<T>(
 }
 
 /// This node in the cluster. A cheap handle that connects on first use, and
-/// reads the kubeconfig again once its credential is refused. Each call is one
-/// attempt under a timeout.
+/// connects again once its credential is refused or kubelet's route has changed.
+/// Each call is one attempt under a timeout.
 #[derive(Clone)]
 pub struct OwnNode {
     root: Root,
@@ -104,11 +111,14 @@ pub(super) struct Connection {
     pub client: Client,
     /// The Node's name.
     pub name: String,
+    pub route: Option<Address>,
 }
 
 struct Attempt {
     at: Instant,
     result: Result<Connection, ClusterError>,
+    /// Whether the server has been out of reach since.
+    doubted: bool,
 }
 
 impl OwnNode {
@@ -125,20 +135,26 @@ impl OwnNode {
 
     /// Who the API server takes us for, such as `system:node:NAME`.
     pub async fn user(&self) -> Result<String, ClusterError> {
-        user(&self.connection().await?.client).await
+        let Connection { client, route, .. } = self.connection().await?;
+        user(&client, route.as_ref()).await
     }
 
     pub(super) async fn connection(&self) -> Result<Connection, ClusterError> {
         let mut latest = self.latest.lock().await;
-        if let Some(attempt) = &*latest
-            && (attempt.result.is_ok() || attempt.at.elapsed() < RECONNECT_INTERVAL)
-        {
-            return attempt.result.clone();
+        if let Some(attempt) = &*latest {
+            let is_sound = attempt.result.is_ok() && !attempt.doubted;
+            if is_sound || attempt.at.elapsed() < RECONNECT_INTERVAL {
+                return attempt.result.clone();
+            }
         }
-        let result = connect(&self.root).await;
+        let result = match latest.as_ref().map(|attempt| &attempt.result) {
+            Some(Ok(known)) if !is_rerouted(&self.root, known).await => Ok(known.clone()),
+            _ => connect(&self.root).await,
+        };
         *latest = Some(Attempt {
             at: Instant::now(),
             result: result.clone(),
+            doubted: false,
         });
         result
     }
@@ -150,39 +166,81 @@ impl OwnNode {
     where
         F: Future<Output = kube::Result<T>>,
     {
-        let result = bounded(request(self.connection().await?)).await;
+        let connection = self.connection().await?;
+        let route = connection.route.clone();
+        let result = bounded(request(connection)).await;
+        let result = result.map_err(|error| error.on_route(route.as_ref()));
         if let Err(error) = &result {
             self.note_failure(error).await;
         }
         result
     }
 
-    /// A refused credential has expired, or kubelet has rotated its certificate.
     pub(super) async fn note_failure(&self, error: &ClusterError) {
-        if error.code() == Some(401)
+        let is_refusal = error.code() == Some(401);
+        if (is_refusal || matches!(error, ClusterError::Unreachable(_)))
             && let Some(attempt) = &mut *self.latest.lock().await
         {
-            attempt.result = Err(error.clone());
+            attempt.doubted = true;
+            // The credential has expired, or kubelet has rotated its certificate.
+            if is_refusal {
+                attempt.result = Err(error.clone());
+            }
         }
     }
 }
 
-/// Whether a join has left a kubeconfig.
-pub fn is_configured(root: &Root) -> bool {
-    root.exists(KUBECONFIG) || root.exists(BOOTSTRAP_KUBECONFIG)
+/// User data may give kubelet a proxy, or take one away, after the daemon has started.
+async fn is_rerouted(root: &Root, known: &Connection) -> bool {
+    match (Access::of_node(root), kubelet::proxies(root).await) {
+        (Ok(access), Ok(proxies)) => access.route(&proxies) != known.route,
+        _ => false,
+    }
+}
+
+/// Kubelet's proxies, or failing that our own.
+pub(super) async fn node_proxies(root: &Root) -> Proxies {
+    let proxies = kubelet::proxies(root).await.unwrap_or_else(|error| {
+        tracing::warn!(
+            error = format!("{error:#}"),
+            "cannot tell whether kubelet has a proxy; going by the agent's own variables"
+        );
+        kubelet::callers_proxies()
+    });
+    proxies.warn_of_misreadings();
+    proxies
 }
 
 async fn connect(root: &Root) -> Result<Connection, ClusterError> {
     let unusable = |error: anyhow::Error| ClusterError::Identity(format!("{error:#}"));
-    let client = client(config(root).await.map_err(unusable)?).await?;
-    let name = match configured_name(root) {
+    let access = Access::of_node(root).map_err(unusable)?;
+    let route = access.route(&node_proxies(root).await);
+    let client = client(access.config, route.as_ref()).await?;
+    let name = match kubelet::overridden_name(root) {
         Some(name) => name,
-        None => authenticated_name(&client).await?,
+        None => unconfigured_name(root, &user(&client, route.as_ref()).await?)?,
     };
-    Ok(Connection { client, name })
+    Ok(Connection {
+        client,
+        name,
+        route,
+    })
 }
 
-pub(super) async fn client(mut config: Config) -> Result<Client, ClusterError> {
+pub(super) async fn client(
+    mut config: Config,
+    route: Option<&Address>,
+) -> Result<Client, ClusterError> {
+    if let Some(proxy) = route {
+        let unusable = |why: &str| ClusterError::Unreachable(why.into()).on_route(route);
+        if proxy.is_socks() && proxy.has_credentials() {
+            return Err(unusable(
+                "the agent cannot sign in to a SOCKS proxy; let the node in without a password, or add the API server to NO_PROXY",
+            ));
+        }
+        let url = proxy.reveal().parse();
+        config.proxy_url = Some(url.map_err(|_| unusable("its address is too long"))?);
+    }
     // Callers pace their own retries, and a 429 from an eviction is an answer.
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(5));
@@ -204,80 +262,22 @@ pub(super) async fn client(mut config: Config) -> Result<Client, ClusterError> {
     }
 }
 
-pub(super) async fn config(root: &Root) -> anyhow::Result<Config> {
-    let text = match root.read_text(KUBECONFIG)? {
-        None => root.read_text(BOOTSTRAP_KUBECONFIG)?,
-        text => text,
-    };
-    let text = text.with_context(|| {
-        format!(
-            "{} is missing; join the node with `bootstrap` or `init` first",
-            root.path(KUBECONFIG).display()
-        )
-    })?;
-    // The parser's message would quote the file, credentials and all.
-    let mut kubeconfig = Kubeconfig::from_yaml(&text)
-        .map_err(|_| anyhow!("{KUBECONFIG} is not a valid kubeconfig"))?;
-
-    let locate = |path: &mut Option<String>| {
-        if let Some(path) = path {
-            let found = root.path(Path::new(KUBECONFIG).with_file_name(&*path));
-            if found.exists() {
-                *path = found.to_string_lossy().into_owned();
-            }
-        }
-    };
-    for cluster in kubeconfig
-        .clusters
-        .iter_mut()
-        .filter_map(|named| named.cluster.as_mut())
-    {
-        locate(&mut cluster.certificate_authority);
-    }
-    for user in kubeconfig
-        .auth_infos
-        .iter_mut()
-        .filter_map(|named| named.auth_info.as_mut())
-    {
-        locate(&mut user.client_certificate);
-        locate(&mut user.client_key);
-        locate(&mut user.token_file);
-        if let Some(plugin) = &mut user.exec {
-            locate(&mut plugin.command);
-            // Below a root folder the agent is usually not installed where the file says.
-            if !root.is_live() && plugin.command.as_deref() == Some(crate::host::BINARY) {
-                plugin.command = std::env::current_exe()?.to_str().map(str::to_owned);
-            }
-        }
-    }
-    Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
-        .await
-        .with_context(|| format!("cannot use {KUBECONFIG}"))
-}
-
-/// The name that kubelet was told to use.
-fn configured_name(root: &Root) -> Option<String> {
-    let arguments = root.read_text(KUBELET_ENVIRONMENT).ok()??;
-    let (_, rest) = arguments.rsplit_once("--hostname-override")?;
-    let mut words = rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '-'));
-    words.find(|word| !word.is_empty()).map(str::to_lowercase)
-}
-
 /// The user that the credential belongs to.
-async fn user(client: &Client) -> Result<String, ClusterError> {
+async fn user(client: &Client, route: Option<&Address>) -> Result<String, ClusterError> {
     let reviews = Api::<SelfSubjectReview>::all(client.clone());
-    let review =
-        bounded(reviews.create(&Default::default(), &SelfSubjectReview::default())).await?;
+    let review = bounded(reviews.create(&Default::default(), &SelfSubjectReview::default())).await;
     Ok(review
+        .map_err(|error| error.on_route(route))?
         .status
         .and_then(|status| status.user_info?.username)
         .unwrap_or_default())
 }
 
-/// The name that the credential belongs to.
-async fn authenticated_name(client: &Client) -> Result<String, ClusterError> {
-    let user = user(client).await?;
-    user.strip_prefix("system:node:").map(str::to_owned).ok_or_else(|| {
+/// With no override, kubelet takes the host's name. A node's credential can register
+/// only the Node that it names, though, and the host may have been renamed since.
+fn unconfigured_name(root: &Root, user: &str) -> Result<String, ClusterError> {
+    let own = user.strip_prefix("system:node:").map(str::to_owned);
+    own.or_else(|| kubelet::name(root)).ok_or_else(|| {
         ClusterError::Identity(format!(
             "{KUBECONFIG} signs in as {user:?}, not as a node, and {KUBELET_ENVIRONMENT} has no --hostname-override"
         ))

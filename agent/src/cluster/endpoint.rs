@@ -7,24 +7,33 @@ use jiff::Timestamp;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::connection;
+use super::connection::node_proxies;
+use super::kubeconfig::Access;
 use crate::host::{Root, clock};
+use crate::proxy::{self, Address};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Endpoint {
     pub host: String,
     pub port: u16,
-    /// Whether a proxy does the resolving and the routing.
-    pub proxied: bool,
+    /// The proxy that does the resolving and the routing for kubelet.
+    pub proxy: Option<Address>,
     url: String,
     roots: Vec<Vec<u8>>,
+}
+
+/// The API server's URL, as kubelet's kubeconfig gives it.
+pub fn server(root: &Root) -> Result<String> {
+    let url = Access::of_node(root)?.config.cluster_url.to_string();
+    Ok(url.trim_end_matches('/').to_owned())
 }
 
 impl Endpoint {
     /// As kubelet's kubeconfig gives it.
     pub async fn of(root: &Root) -> Result<Self> {
-        let config = connection::config(root).await?;
+        let access = Access::of_node(root)?;
+        let (proxy, config) = (access.route(&node_proxies(root).await), access.config);
         let url = config.cluster_url;
         Ok(Self {
             host: url
@@ -33,7 +42,7 @@ impl Endpoint {
                 .trim_matches(['[', ']'])
                 .into(),
             port: url.port_u16().unwrap_or(443),
-            proxied: config.proxy_url.is_some(),
+            proxy,
             url: url.to_string(),
             roots: config.root_cert.unwrap_or_default(),
         })
@@ -53,12 +62,10 @@ impl Endpoint {
             .roots
             .iter()
             .map(|root| reqwest::Certificate::from_der(root));
-        let mut client = reqwest::Client::builder()
+        let proxy = self.proxy.clone();
+        let client = proxy::client_with(move |_| proxy.clone())
             .tls_certs_only(roots.collect::<Result<Vec<_>, _>>()?)
             .timeout(TIMEOUT);
-        if !self.proxied {
-            client = client.no_proxy();
-        }
         let answer = client
             .build()?
             .get(format!("{}/readyz", self.url.trim_end_matches('/')))

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::Context;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{ListParams, Patch};
 use kube::runtime::watcher::{Config, Event};
@@ -13,6 +12,8 @@ use serde_json::json;
 use super::ClusterError;
 use super::connection::{bounded, client};
 use super::follow::{Pace, until_failure};
+use super::kubeconfig::Access;
+use super::kubelet;
 use super::node::EDIT_TRIES;
 
 /// Where the relay leaves a node's notices.
@@ -33,10 +34,10 @@ fn instance_id(node: &Node) -> Option<&str> {
 impl Fleet {
     /// Uses `KUBECONFIG`, or else the pod's service account.
     pub async fn connect() -> anyhow::Result<Self> {
-        let config = kube::Config::infer().await.ok();
-        let config = config.context("found no cluster: set KUBECONFIG to a valid kubeconfig, or run in a pod with a service account")?;
+        let (access, proxies) = (Access::of_caller()?, kubelet::callers_proxies());
+        let route = access.route(&proxies);
         Ok(Self {
-            nodes: Api::all(client(config).await?),
+            nodes: Api::all(client(access.config, route.as_ref()).await?),
             names: Mutex::default(),
         })
     }

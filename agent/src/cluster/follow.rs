@@ -99,13 +99,18 @@ impl OwnNode {
         let mut pace = Pace::new(task);
         loop {
             let error = match self.connection().await {
-                Ok(Connection { client, name }) => {
+                Ok(Connection {
+                    client,
+                    name,
+                    route,
+                }) => {
                     let config = Config::default().fields(&format!("{field}={name}"));
                     until_failure(Api::all(client), config, |event| {
                         pace.note(&event);
                         seen(event);
                     })
                     .await
+                    .on_route(route.as_ref())
                 }
                 Err(error) => error,
             };

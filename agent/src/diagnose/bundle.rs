@@ -13,6 +13,7 @@ use super::doctor::Diagnosis;
 use super::status;
 use crate::cluster::KUBELET_ENVIRONMENT;
 use crate::host::{Root, journal};
+use crate::proxy;
 use crate::settings::Settings;
 
 const JOURNAL_LINES: usize = 5000;
@@ -62,7 +63,11 @@ pub async fn write(root: &Root, diagnosis: &Diagnosis, path: &Path) -> Result<()
 
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     for (name, text) in members {
-        let text = redact(&text.unwrap_or_else(|error| format!("not available: {error:#}\n")));
+        let text = text.unwrap_or_else(|error| format!("not available: {error:#}\n"));
+        let text = match name.ends_with(".json") {
+            true => redact(&proxy::mask_json(&text)),
+            false => redact(&proxy::mask(&text)),
+        };
         let mut header = tar::Header::new_gnu();
         header.set_size(text.len() as u64);
         header.set_mode(0o600);

@@ -6,6 +6,7 @@ pub mod cloud_init;
 pub mod console;
 pub mod containers;
 pub mod devices;
+pub mod environment;
 pub mod image;
 pub mod installer;
 pub mod journal;

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::Notice;
 use crate::aws::imds::Imds;
 use crate::cluster::OwnNode;
+use crate::proxy;
 use crate::retry::{Transient, retry};
 use crate::settings::interruption::{Action, SecretUrl};
 
@@ -53,9 +54,7 @@ pub async fn send(
         "action": action.name(),
     });
     // Making the client reads the system's certificates, which must not pause the drain.
-    let client =
-        tokio::task::spawn_blocking(|| reqwest::Client::builder().timeout(TIMEOUT).build())
-            .await??;
+    let client = tokio::task::spawn_blocking(|| proxy::client().timeout(TIMEOUT).build()).await??;
     let post = || async {
         let answer = client.post(url.reveal().clone()).json(&body).send().await;
         answer

@@ -1,11 +1,15 @@
 //! The journal, with each step's `MESSAGE_ID` and `PHASE` taken from the catalog.
 
+use std::fmt::Debug;
+
+use tracing::field::{Field, Value, Visit};
 use tracing::{Event, Subscriber};
 use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::steps::step_of;
+use crate::proxy;
 
 const CATALOG: &str = include_str!("../../units/gpu-node-agent.catalog");
 
@@ -49,10 +53,32 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Journal {
         let for_step = step_of(event)
             .and_then(|step| fields(&step))
             .and_then(|fields| Some(writer()?.with_custom_fields(fields)));
-        for_step
-            .as_ref()
-            .unwrap_or(&self.0)
-            .on_event(event, context);
+        let writer = for_step.as_ref().unwrap_or(&self.0);
+        // The writer takes nothing but an event, so the masked values become another.
+        let fields = event.metadata().fields();
+        let mut masked = Masked(vec![None; fields.len()]);
+        event.record(&mut masked);
+        let texts = masked.0.iter();
+        let values: Vec<_> = texts
+            .map(|text| Some(text.as_ref()? as &dyn Value))
+            .collect();
+        let values = fields.value_set_all(&values);
+        writer.on_event(&Event::new(event.metadata(), &values), context);
+    }
+}
+
+/// An event's values as the journal would get them, in the order of its fields.
+struct Masked(Vec<Option<String>>);
+
+impl Visit for Masked {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        if let Some(place) = self.0.get_mut(field.index()) {
+            *place = Some(proxy::mask(value).into_owned());
+        }
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        self.record_str(field, &format!("{value:?}"));
     }
 }
 

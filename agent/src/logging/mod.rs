@@ -1,4 +1,5 @@
 //! Sends log entries to the journal with their fields, and to stderr for people.
+//! Neither gets the password of an address.
 
 mod journal;
 mod steps;
@@ -13,6 +14,8 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
+
+use crate::proxy;
 
 pub use steps::step_counts;
 
@@ -55,7 +58,7 @@ impl Log {
     /// Reports the error that ends the command.
     pub fn fatal(&self, error: &anyhow::Error) {
         use std::io::Write;
-        let text = format!("{error:#}");
+        let text = proxy::mask(&format!("{error:#}")).into_owned();
         if self.stderr_is_journal {
             // `systemctl status` shows the message alone, so it carries the cause.
             tracing::error!(step = "failed", error = text, "failed: {text}");
@@ -97,8 +100,8 @@ where
             _ => "debug: ",
         };
         let time = jiff::Timestamp::now().strftime("%H:%M:%S%.3f");
-        write!(writer, "{time} {level}")?;
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
+        let mut fields = String::new();
+        context.format_fields(Writer::new(&mut fields), event)?;
+        writeln!(writer, "{time} {level}{}", proxy::mask(&fields))
     }
 }

@@ -5,4 +5,5 @@ mod image;
 mod interruptions;
 mod join;
 mod node;
+mod proxies;
 mod token;

@@ -7,6 +7,7 @@ mod aws;
 mod fault;
 mod instance;
 mod metadata;
+mod proxy;
 mod server;
 mod token;
 
@@ -14,4 +15,5 @@ pub use aws::{Aws, Call, Reply};
 pub use fault::{ALWAYS, Fault};
 pub use instance::{Credentials, Instance};
 pub use metadata::{Metadata, Request, TOKEN_PATH};
+pub use proxy::{Passage, Proxy};
 pub use token::{Webhook, sign_token, verify_token};

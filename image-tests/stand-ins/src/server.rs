@@ -17,6 +17,16 @@ pub(crate) fn loopback() -> TcpListener {
 
 impl Server {
     pub(crate) fn start(listener: TcpListener, routes: Router) -> Self {
+        Self::run(listener, async |listener| {
+            drop(axum::serve(listener, routes).await)
+        })
+    }
+
+    /// For a protocol that a router cannot speak.
+    pub(crate) fn run(
+        listener: TcpListener,
+        serve: impl AsyncFnOnce(tokio::net::TcpListener) + Send + 'static,
+    ) -> Self {
         let url = format!("http://{}", listener.local_addr().expect("a bound socket"));
         listener.set_nonblocking(true).expect("a usable socket");
         let (stop, stopped) = oneshot::channel();
@@ -28,7 +38,7 @@ impl Server {
             runtime.block_on(async {
                 let listener = tokio::net::TcpListener::from_std(listener).expect("a listener");
                 tokio::select! {
-                    _ = axum::serve(listener, routes).into_future() => {}
+                    () = serve(listener) => {}
                     _ = stopped => {}
                 }
             });

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use super::{Examiner, Finding, broken, holds};
 use crate::cluster::endpoint::Endpoint;
+use crate::cluster::kubelet;
 use crate::host::system;
 
 /// AWS refuses a signature that is five minutes off.
@@ -11,10 +12,12 @@ const SKEW_LIMIT: i64 = 300;
 
 impl Examiner {
     fn direct(&self) -> Result<&Endpoint, Finding> {
-        self.endpoint
-            .as_ref()
-            .filter(|endpoint| !endpoint.proxied)
-            .ok_or(Finding::Skipped("left to the proxy".into()))
+        let endpoint = self.endpoint.as_ref();
+        let endpoint = endpoint.ok_or(Finding::Skipped(String::new()))?;
+        match &endpoint.proxy {
+            Some(proxy) => Err(Finding::Skipped(format!("left to the proxy {proxy}"))),
+            None => Ok(endpoint),
+        }
     }
 
     pub(super) async fn dns(&self) -> Finding {
@@ -75,10 +78,19 @@ impl Examiner {
                 error,
                 "Take the CA and the endpoint from the same cluster: `aws eks describe-cluster`.",
             ),
-            Err(error) => broken(
-                format!("no TLS connection: {error}"),
-                "See what stands between the node and the endpoint, such as a proxy or a firewall.",
-            ),
+            Err(error) => match &endpoint.proxy {
+                Some(proxy) => broken(
+                    format!("no TLS connection through the proxy {proxy}: {error}"),
+                    format!(
+                        "Check the proxy's address and password, or add {} to kubelet's NO_PROXY.",
+                        endpoint.host
+                    ),
+                ),
+                None => broken(
+                    format!("no TLS connection: {error}"),
+                    "See what stands between the node and the endpoint, such as a proxy or a firewall.",
+                ),
+            },
         }
     }
 
@@ -116,7 +128,11 @@ impl Examiner {
     }
 
     pub(super) async fn node_name(&self) -> Finding {
-        match self.node.name().await {
+        let name = match kubelet::name(&self.root) {
+            Some(name) => Ok(name),
+            None => self.node.name().await,
+        };
+        match name {
             Ok(name) if self.user.strip_prefix("system:node:") == Some(&name) => holds(name),
             Ok(name) => broken(
                 format!(

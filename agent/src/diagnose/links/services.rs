@@ -4,6 +4,7 @@ use super::{Examiner, Finding, broken, holds};
 use crate::health::{self, Expected, Report, Verdict};
 use crate::host::journal;
 use crate::host::systemd::Systemd;
+use crate::proxy;
 
 impl Examiner {
     pub(super) async fn unit(&self, unit: &str) -> Finding {
@@ -42,7 +43,8 @@ impl Examiner {
                 .iter()
                 .any(|word| line.to_lowercase().contains(word))
         };
-        lines
+        // Before a line is cut, which could hide that a password is one.
+        proxy::mask(&lines)
             .lines()
             .rfind(is_complaint)
             .map_or(String::new(), |line| {

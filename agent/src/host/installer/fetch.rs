@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 use url::Url;
 
 use crate::error::invalid;
+use crate::proxy;
 use crate::retry::backoff;
 
 /// Releases are about 700 MB.
@@ -111,7 +112,7 @@ async fn download(
     to: &Path,
     make_room: impl Fn(u64) -> Result<()>,
 ) -> Result<String, Failure> {
-    let client = reqwest::Client::builder()
+    let client = proxy::client()
         .connect_timeout(STALL_TIMEOUT)
         .read_timeout(STALL_TIMEOUT)
         .timeout(DOWNLOAD_TIMEOUT);

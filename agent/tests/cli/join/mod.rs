@@ -34,7 +34,7 @@ fn case_json(name: &str, file: &str) -> Option<Json> {
     Some(serde_json::from_str(&text).unwrap())
 }
 
-fn ca() -> String {
+pub fn ca() -> String {
     let expected = case_json("b-g4dn-xlarge", "expected.json").unwrap();
     expected["caBase64"].as_str().unwrap().to_owned()
 }

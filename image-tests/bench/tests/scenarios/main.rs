@@ -6,5 +6,6 @@ mod health;
 mod image;
 mod interruptions;
 mod join;
+mod proxies;
 mod story;
 mod terraform;
