@@ -1,4 +1,4 @@
-//! The commands that an image build runs.
+//! The commands that an image build runs, and that of the script which it installs.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use clap::{Args, CommandFactory, Subcommand};
 use clap_complete::Shell;
 use serde_json::json;
 
-use super::output::{Format, print, print_json, table};
+use super::output::{Format, print, print_json, print_verbatim, table};
 use super::{Cli, Exit};
 use crate::host::Root;
 use crate::install::{self, Change};
@@ -27,6 +27,9 @@ pub enum Command {
     /// Write the man pages and shell completions below a folder, as a package lays them out
     #[command(hide = true)]
     Manuals { folder: PathBuf },
+    /// Print the shell code that ends the installed bootstrap.sh
+    #[command(hide = true)]
+    AfterBootstrap { arguments: Vec<String> },
 }
 
 #[derive(Args)]
@@ -50,6 +53,9 @@ impl Command {
                 options.show(&install::uninstall(root, options.dry_run).await?)?;
             }
             Self::Manuals { folder } => write_manuals(&Root::new(Some(folder)))?,
+            Self::AfterBootstrap { arguments } => {
+                print_verbatim(&install::appended::prelude(root, &arguments).await)?;
+            }
         }
         Ok(Exit::Success)
     }

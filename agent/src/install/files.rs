@@ -1,5 +1,7 @@
 //! Everything that `install` puts on a node, as plain data.
 
+use std::collections::BTreeMap;
+
 use crate::bootstrap;
 use crate::host::systemd::{RUN_UNIT, WATCH_UNIT};
 
@@ -10,12 +12,21 @@ pub const STOCK: &str = "/usr/lib/gpu-node-agent/stock";
 pub const SIGNATURE: &str = "# Written by `gpu-node-agent install`.";
 
 /// `/etc/systemd/system` stays free for the operator's own masks and overrides.
-const OUR_UNITS: &str = "/usr/lib/systemd/system";
-const LOCAL_UNITS: &str = "/etc/systemd/system";
+pub const OUR_UNITS: &str = "/usr/lib/systemd/system";
+pub const LOCAL_UNITS: &str = "/etc/systemd/system";
+
+const CONFIG_UNIT: &str = "gpu-node-agent-config.service";
+/// nodeadm's units, each with ours that takes its place. Its boot hook and
+/// udev-net-manager stay: they set up the network.
+pub const MASKED: [(&str, &str); 2] = [
+    ("nodeadm-run.service", RUN_UNIT),
+    ("nodeadm-config.service", CONFIG_UNIT),
+];
+const AFTER_USER_SCRIPTS: &str = include_str!("../../units/run-after-user-scripts.conf");
 
 const UNITS: [(&str, &str); 3] = [
     (
-        "gpu-node-agent-config.service",
+        CONFIG_UNIT,
         include_str!("../../units/gpu-node-agent-config.service"),
     ),
     (
@@ -54,7 +65,7 @@ pub struct File {
 
 /// In the order of installing. The stock units go last, and come back first, so that
 /// an interrupted run never leaves a node with nothing to join it.
-pub fn all() -> Vec<File> {
+pub fn all(drop_ins: BTreeMap<String, String>) -> Vec<File> {
     let mut files = Vec::new();
     let mut add = |claim, path: &str, content| {
         let path = path.to_owned();
@@ -72,9 +83,15 @@ pub fn all() -> Vec<File> {
             add(Claim::Ours, &link, Content::Link(path.clone()));
         }
     }
-    let order = include_str!("../../units/run-after-user-scripts.conf");
     let path = format!("{OUR_UNITS}/{}", bootstrap::AFTER_USER_SCRIPTS);
-    add(Claim::Ours, &path, Content::Text(order.to_owned()));
+    add(
+        Claim::Ours,
+        &path,
+        Content::Text(AFTER_USER_SCRIPTS.to_owned()),
+    );
+    for (path, text) in drop_ins {
+        add(Claim::Ours, &path, Content::Text(text));
+    }
     let catalog = include_str!("../../units/gpu-node-agent.catalog");
     let path = "/usr/lib/systemd/catalog/gpu-node-agent.catalog";
     add(Claim::Ours, path, Content::Text(catalog.to_owned()));
@@ -89,12 +106,16 @@ pub fn all() -> Vec<File> {
     let gate = include_str!("../../units/kubelet-after-gpu-check.conf");
     let path = format!("{OUR_UNITS}/kubelet.service.d/gpu-node-agent.conf");
     add(Claim::Ours, &path, Content::Text(gate.to_owned()));
-    // nodeadm's boot hook and udev-net-manager stay: they set up the network.
-    for name in ["nodeadm-run.service", "nodeadm-config.service"] {
+    for (name, _) in MASKED {
         let mask = Content::Link("/dev/null".to_owned());
         add(Claim::Displaced, &format!("{LOCAL_UNITS}/{name}"), mask);
     }
     files
+}
+
+/// What we ship for each of our units.
+pub fn unit_texts() -> impl Iterator<Item = (&'static str, &'static str)> {
+    UNITS.into_iter().chain([(RUN_UNIT, AFTER_USER_SCRIPTS)])
 }
 
 fn wanted_by(unit: &str) -> impl Iterator<Item = &str> {

@@ -3,7 +3,10 @@
 //! Both work on files alone, so they also run in a chroot or under a root folder.
 //! Each step is atomic, and a second run finishes an interrupted one.
 
+pub mod appended;
 mod files;
+mod folders;
+mod ordering;
 
 use std::path::Path;
 use std::time::Duration;
@@ -39,14 +42,30 @@ pub enum Action {
 /// Returns what it changed; with `dry_run`, what it would change.
 pub async fn install(root: &Root, dry_run: bool) -> Result<Vec<Change>> {
     ensure_permitted(root, dry_run)?;
-    let mut changes = Vec::new();
+    let made = folders::make(root, dry_run)?;
+    let mut changes = Vec::from_iter(made.iter().map(|it| folder_change(Action::Write, it)));
     if !image::holds_this_program(root, BINARY)? {
         if !dry_run {
             image::copy_this_program(root, BINARY)?;
         }
         changes.push(change(Action::Write, BINARY));
     }
-    let files = files::all();
+    let ordering = ordering::inherit(root)?;
+    for (unit, masked) in &ordering.stranded {
+        warn!(
+            unit,
+            "{unit} requires {masked}, which `install` masks, and so cannot start; take that name out of its Requires="
+        );
+    }
+    for path in ordering::installed(root)? {
+        if !ordering.drop_ins.contains_key(&path) {
+            if !dry_run {
+                remove(root, &path)?;
+            }
+            changes.push(change(Action::Remove, &path));
+        }
+    }
+    let files = files::all(ordering.drop_ins);
     for file in &files {
         let Some(action) = to_install(root, file) else {
             continue;
@@ -75,7 +94,8 @@ pub async fn uninstall(root: &Root, dry_run: bool) -> Result<Vec<Change>> {
             systemd.run(Job::Stop, WATCH_UNIT, STOP_PATIENCE).await?;
         }
     }
-    let files = files::all();
+    let drop_ins = ordering::installed(root)?.into_iter();
+    let files = files::all(drop_ins.map(|path| (path, String::new())).collect());
     // Without this, a mask that the operator made would be taken for ours.
     let installed = files
         .iter()
@@ -88,10 +108,15 @@ pub async fn uninstall(root: &Root, dry_run: bool) -> Result<Vec<Change>> {
         match action {
             _ if dry_run => {}
             Action::Restore => image::rename(root, &stock_path(file), &file.path)?,
-            _ => drop(root.remove(&file.path)?),
+            _ => remove(root, &file.path)?,
         }
         changes.push(change(action, &file.path));
     }
+    let removals = changes
+        .iter()
+        .filter(|it| matches!(it.action, Action::Remove));
+    let emptied = folders::remove(root, removals.map(|it| it.path.clone()).collect(), dry_run)?;
+    changes.extend(emptied.iter().map(|it| folder_change(Action::Remove, it)));
     if !dry_run {
         for file in &files {
             root.remove(stock_path(file))?;
@@ -134,6 +159,18 @@ fn write(root: &Root, file: &File) -> Result<bool> {
     }
 }
 
+/// Takes a drop-in's folder along, if that was its last file.
+fn remove(root: &Root, path: &str) -> Result<()> {
+    root.remove(path)?;
+    if let Some((folder, _)) = path.rsplit_once('/')
+        && folder.starts_with(files::OUR_UNITS)
+        && folder.ends_with(".d")
+    {
+        image::remove_if_empty(root, Path::new(folder));
+    }
+    Ok(())
+}
+
 fn is_current(root: &Root, file: &File) -> bool {
     let holds = |text: &str, mode| {
         image::file_mode(root, &file.path) == Some(mode)
@@ -171,6 +208,10 @@ fn change(action: Action, path: &str) -> Change {
     Change { action, path }
 }
 
+fn folder_change(action: Action, folder: &str) -> Change {
+    change(action, &format!("{folder}/"))
+}
+
 fn ensure_permitted(root: &Root, dry_run: bool) -> Result<()> {
     ensure!(
         dry_run || !root.is_live() || system::is_superuser(),
@@ -181,7 +222,11 @@ fn ensure_permitted(root: &Root, dry_run: bool) -> Result<()> {
 
 /// Tells SELinux and systemd. A repeated run does so too, since the first may have died before it.
 async fn settle(root: &Root, files: &[File]) -> Result<()> {
-    let paths = files.iter().map(|file| file.path.as_str());
+    // Labelling goes down into a folder, and one in use may hold pods' volumes.
+    let folders = folders::recorded(root)?;
+    let is_new = |folder: &&String| root.list(folder).is_ok_and(|names| names.is_empty());
+    let folders = folders.iter().filter(is_new).map(String::as_str);
+    let paths = files.iter().map(|file| file.path.as_str()).chain(folders);
     image::restore_labels(root, paths.chain([BINARY, STOCK])).await?;
     if let Err(error) = image::update_journal_catalog(root).await {
         warn!(

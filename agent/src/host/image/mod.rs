@@ -58,6 +58,11 @@ pub fn rename(root: &Root, from: &str, to: &str) -> Result<()> {
     root.remove(from).map(drop)
 }
 
+pub fn make_folder(root: &Root, path: &str) -> Result<()> {
+    let path = root.path(path);
+    fs::create_dir_all(&path).with_context(|| format!("cannot make {}", path.display()))
+}
+
 /// Removes every folder at or below `path` that holds no file.
 pub fn remove_empty_folders(root: &Root, path: &Path) {
     if root.read_link(path).is_some() {
@@ -66,6 +71,10 @@ pub fn remove_empty_folders(root: &Root, path: &Path) {
     for name in root.list(path).unwrap_or_default() {
         remove_empty_folders(root, &path.join(name));
     }
+    remove_if_empty(root, path);
+}
+
+pub fn remove_if_empty(root: &Root, path: &Path) {
     // This fails for exactly what has to stay.
     let _ = fs::remove_dir(root.entry(path));
 }

@@ -1,6 +1,8 @@
 //! `install` and `uninstall`, on a tree shaped like the stock AMI.
 
 mod package;
+mod script;
+mod surroundings;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -48,7 +50,7 @@ fn install_does_what_its_dry_run_says_and_uninstall_undoes_it() {
     let planned = changes(&node, &["install", "--dry-run"]);
     assert_eq!(node.files(), before);
     assert_eq!(
-        planned,
+        Vec::from_iter(planned.iter().filter(|change| !change.ends_with('/'))),
         [
             "write /usr/bin/gpu-node-agent",
             "write /usr/lib/systemd/system/gpu-node-agent-config.service",

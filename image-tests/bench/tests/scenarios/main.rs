@@ -8,4 +8,5 @@ mod interruptions;
 mod join;
 mod proxies;
 mod story;
+mod takeover;
 mod terraform;
