@@ -177,6 +177,8 @@ mod tests {
             password in r##"[Z0-9!"#$%&'()*+,./:;<=>?@\[\\\]^_`{|}~é-]{0,10}Z"##,
             host in r"proxy|proxy:3128|10\.0\.0\.1:80/",
         ) {
+            // "me://" is a scheme.
+            prop_assume!(!password.starts_with("//"));
             let text = format!("a\nsaw {name}{sign}{scheme}me:{password}@{host} there\n");
             let left = format!("a\nsaw {name}{sign}{scheme}REDACTED@{host} there\n");
             prop_assert_eq!(mask(&text), left.as_str());
