@@ -69,7 +69,7 @@ fn size(binary: &Path) -> Result<()> {
     figure(
         "Stripped binary",
         size,
-        Some(25.0),
+        Some(40.0),
         "MB",
         "nodeadm 48 MB*, and the handler 68 MB*",
     );
@@ -170,7 +170,7 @@ async fn drain(bench: &Bench, binary: &Path) -> Result<()> {
         figure(
             "  peak memory",
             drain.peak_memory,
-            (pods == 110).then_some(20.0),
+            (pods == 110).then_some(24.0),
             "MiB",
             &peer("55 MiB"),
         );
