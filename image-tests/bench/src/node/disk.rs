@@ -28,12 +28,17 @@ const MASKED: &str = "systemd-repart.service systemd-firstboot.service systemd-s
     sys-kernel-tracing.mount sys-kernel-config.mount sys-fs-fuse-connections.mount
     dev-hugepages.mount cloud-init-hotplugd.socket";
 
-const ENABLED: [(&str, &str); 4] = [
-    ("nodeadm-boot-hook.service", "nodeadm-boot-hook.service"),
-    ("nodeadm-config.service", "nodeadm-config.service"),
-    ("nodeadm-run.service", "nodeadm-run.service"),
-    ("udev-net-manager@eth0.service", "udev-net-manager@.service"),
-];
+/// What the AMI's build enables. Neither kubelet nor containerd is among them.
+const ENABLED: &str = "nodeadm-boot-hook nodeadm-config nodeadm-run udev-net-manager@eth0
+    cni-cache-reset ebs-initialize-bin@containerd ebs-initialize-bin@kubelet
+    nvidia-driver-resolve nvidia-usr-copy@lib64 nvidia-setup nvidia-package-install";
+
+/// The empty folders that it leaves.
+const FOLDERS: &str =
+    "etc/eks/nodeadm.d etc/kubernetes/manifests var/lib/kubelet var/lib/kubernetes";
+
+/// Its two drivers, of which a node's first boot keeps one.
+const DRIVERS: [(&str, &str); 2] = [("lts", "580.95.05"), ("pb", "595.58.03")];
 
 pub(super) struct Layer(pub PathBuf);
 
@@ -94,9 +99,13 @@ impl Layer {
         for unit in MASKED.split_whitespace() {
             self.link(&format!("{UNITS}/{unit}"), "/dev/null")?;
         }
-        for (name, file) in ENABLED {
-            let path = format!("{UNITS}/multi-user.target.wants/{name}");
-            self.link(&path, &format!("/{UNITS}/{file}"))?;
+        for name in ENABLED.split_whitespace() {
+            let file = name.split_inclusive('@').next().unwrap_or(name);
+            let path = format!("{UNITS}/multi-user.target.wants/{name}.service");
+            self.link(&path, &format!("/{UNITS}/{file}.service"))?;
+        }
+        for folder in FOLDERS.split_whitespace() {
+            fs::create_dir_all(self.0.join(folder))?;
         }
         // Debian runs cloud-init earlier, and its last stage later, than Amazon Linux does.
         for (unit, line) in [
@@ -121,15 +130,30 @@ impl Layer {
             std::env::consts::ARCH
         );
         self.share(&tools.join("lib/libseccomp.so.2"), &seccomp)?;
-        let nvml = "libnvidia-ml.so.580.95.05";
-        self.share(&nvml_stand_in::library(), &format!("usr/lib/{nvml}"))?;
-        self.link("usr/lib/libnvidia-ml.so.1", nvml)?;
+        self.drivers()?;
         for (name, folder) in [("containerd", runtime), ("kubelet", tools.join("bin"))] {
             let output = run(Command::new(folder.join(name)).arg("--version"), b"").await?;
             let path = format!("etc/eks/{name}-version.txt");
             self.write(&path, output.stdout_if_ok()?)?;
         }
         self.write("etc/eks/pause.tar", Image::archive(&[pause(root)?])?)
+    }
+
+    /// NVIDIA's trees, and the module of a minimal EFA install.
+    fn drivers(&self) -> Result<()> {
+        for (name, version) in DRIVERS {
+            let tree = format!("opt/nvidia/{name}");
+            self.write_tree(&source("image/opt/nvidia/lts"), &tree)?;
+            self.write(&format!("{tree}/.version"), format!("{version}\n"))?;
+            self.write(&format!("{tree}/.tree-{name}"), "")?;
+            let nvml = format!("libnvidia-ml.so.{version}");
+            let folder = format!("{tree}/usr/lib64");
+            self.share(&nvml_stand_in::library(), &format!("{folder}/{nvml}"))?;
+            self.link(&format!("{folder}/libnvidia-ml.so.1"), &nvml)?;
+        }
+        // Amazon Linux's loader looks in /usr/lib64, and Debian's does not.
+        self.link("usr/lib/libnvidia-ml.so.1", "../lib64/libnvidia-ml.so.1")?;
+        self.write("usr/lib/modules/stand-in/extra/efa.ko", "")
     }
 
     /// What EC2 and DHCP would give this one instance.

@@ -157,6 +157,13 @@ impl Node {
         self.layer.write(path, content)
     }
 
+    /// Shows a folder of the host at `/run/bench/lent/NAME`, read-only, from the next boot on.
+    pub fn lend(&self, name: &str, folder: &Path) -> Result<()> {
+        let links = self.folder.join("lent");
+        fs::create_dir_all(&links)?;
+        Ok(std::os::unix::fs::symlink(folder, links.join(name))?)
+    }
+
     /// Runs a script in the image, before systemd starts at the next boot.
     pub fn bake(&self, script: &str) -> Result<()> {
         let path = self.shared().join("bake");
@@ -180,8 +187,9 @@ impl Node {
         ensure!(self.power.is_none(), "the node is running already");
         let seed = Layer(self.shared().join("seed"));
         seed.write("user-data", &user_data)?;
-        let id = &self.instance.instance_id;
-        seed.write("meta-data", format!("instance-id: {id}\n"))?;
+        let (id, name) = (&self.instance.instance_id, &self.instance.hostname);
+        let identity = format!("instance-id: {id}\nlocal-hostname: {name}\n");
+        seed.write("meta-data", identity)?;
         match user_data.as_ref() {
             [] => self.metadata.remove("user-data"),
             bytes => self.metadata.set_user_data(bytes),
