@@ -15,12 +15,16 @@ use crate::host::devices::efa::{self, Libfabric};
 use crate::host::devices::nvidia;
 use crate::host::devices::nvml::{self, Gpu, NoSample, Sample};
 use crate::host::devices::pci::{self, PciDevice};
-use crate::host::systemd::Systemd;
+use crate::host::systemd::{Progress, Systemd};
 use crate::settings::Settings;
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 const FABRIC_MANAGER: &str = "nvidia-fabricmanager.service";
+/// Loads the driver where the EKS AMI holds two, and then installs fabric manager.
+const SETUP: &str = "nvidia-setup.service";
+/// Loads it where the AMI holds one. It also fails if the module was loaded already.
+const KMOD_LOAD: &str = "nvidia-kmod-load.service";
 
 /// What the instance type promises, as far as that is known.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,13 +50,12 @@ impl Expected {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FabricManager {
-    Running,
-    Starting,
-    Stopped,
-    NotInstalled,
-    NotAsked,
+/// What systemd says of the units around the driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Units {
+    /// The unit that sets up the driver at boot, if it is still at work or has failed.
+    pub setup: Option<(&'static str, Progress)>,
+    pub fabric_manager: Progress,
 }
 
 /// What the kernel's files say.
@@ -75,7 +78,8 @@ pub struct Observation {
     /// Why `host` is empty, if it could not be read.
     pub host_error: Option<String>,
     pub nvml: Result<Sample, NoSample>,
-    pub fabric_manager: FabricManager,
+    /// `None` if systemd could not be asked, or nothing turns on its answer.
+    pub units: Option<Units>,
     pub libfabric: Libfabric,
     /// By how much each counter has grown since the observation before, if there was one.
     pub counter_growth: Option<Counters>,
@@ -173,16 +177,13 @@ impl Observer {
             host,
             host_error,
             nvml,
-            fabric_manager: FabricManager::NotAsked,
+            units: None,
             libfabric: self.libfabric.clone(),
             counter_growth,
         };
-        if seen.has_switches() && !seen.gpus().is_empty() {
-            let asked = timeout(Duration::from_secs(5), fabric_manager(&root)).await;
-            seen.fabric_manager = asked
-                .ok()
-                .and_then(Result::ok)
-                .unwrap_or(FabricManager::NotAsked);
+        if seen.has_gpus() && (seen.has_switches() || seen.gpus().is_empty()) {
+            let asked = timeout(Duration::from_secs(5), units(&root)).await;
+            seen.units = asked.ok().and_then(Result::ok);
         }
         seen
     }
@@ -232,15 +233,16 @@ fn read_host(root: &Root) -> Result<(Host, Counters)> {
     Ok((host, counters))
 }
 
-async fn fabric_manager(root: &Root) -> Result<FabricManager> {
-    let state = Systemd::connect(root)
-        .await?
-        .active_state(FABRIC_MANAGER)
-        .await?;
-    Ok(match state.as_deref() {
-        None => FabricManager::NotInstalled,
-        Some("active" | "reloading") => FabricManager::Running,
-        Some("activating") => FabricManager::Starting,
-        Some(_) => FabricManager::Stopped,
+async fn units(root: &Root) -> Result<Units> {
+    let systemd = Systemd::connect(root).await?;
+    // This is read first: once it has ended, it has installed and queued fabric manager.
+    let setup = match systemd.progress(SETUP).await? {
+        progress @ (Progress::Starting | Progress::Failed) => Some((SETUP, progress)),
+        _ => (systemd.progress(KMOD_LOAD).await? == Progress::Starting)
+            .then_some((KMOD_LOAD, Progress::Starting)),
+    };
+    Ok(Units {
+        setup,
+        fabric_manager: systemd.progress(FABRIC_MANAGER).await?,
     })
 }

@@ -33,6 +33,16 @@ impl Job {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Missing,
+    /// Queued, running its start commands, or about to be restarted.
+    Starting,
+    Active,
+    Failed,
+    Off,
+}
+
 #[derive(Clone)]
 pub struct Systemd {
     manager: ManagerProxy<'static>,
@@ -107,18 +117,41 @@ impl Systemd {
     /// The unit's `ActiveState`, such as `active` or `failed`; `None` if there is no such unit.
     pub async fn active_state(&self, unit: &str) -> Result<Option<String>> {
         call(&format!("read the state of {unit}"), async {
-            let path = self.manager.load_unit(unit.to_owned()).await?;
-            let unit = UnitProxy::builder(self.manager.inner().connection())
-                .path(path)
-                .cache_properties(CacheProperties::No)
-                .build()
-                .await?;
-            if unit.load_state().await? == "not-found" {
-                return Ok(None);
+            match self.unit(unit).await? {
+                Some(unit) => unit.active_state().await.map(Some),
+                None => Ok(None),
             }
-            unit.active_state().await.map(Some)
         })
         .await
+    }
+
+    /// How far the unit has come. Unlike `ActiveState`, this tells one that awaits its turn from one that is off.
+    pub async fn progress(&self, unit: &str) -> Result<Progress> {
+        call(&format!("read the state of {unit}"), async {
+            let Some(unit) = self.unit(unit).await? else {
+                return Ok(Progress::Missing);
+            };
+            // In this order, a job that ends between the two reads is not taken for none.
+            let (job, _) = unit.job().await?;
+            Ok(match unit.active_state().await?.as_str() {
+                "active" | "reloading" => Progress::Active,
+                "activating" => Progress::Starting,
+                "inactive" | "failed" if job != 0 => Progress::Starting,
+                "failed" => Progress::Failed,
+                _ => Progress::Off,
+            })
+        })
+        .await
+    }
+
+    async fn unit(&self, name: &str) -> zbus::Result<Option<UnitProxy<'static>>> {
+        let path = self.manager.load_unit(name.to_owned()).await?;
+        let unit = UnitProxy::builder(self.manager.inner().connection())
+            .path(path)
+            .cache_properties(CacheProperties::No)
+            .build()
+            .await?;
+        Ok((unit.load_state().await? != "not-found").then_some(unit))
     }
 
     /// An orderly reboot, which stops every unit first.

@@ -5,8 +5,12 @@ use crate::health::observe::Observation;
 use crate::health::report::{Check, Class};
 use crate::health::version::Version;
 use crate::host::devices::nvml::{NoSample, Sample};
+use crate::host::systemd::Progress;
 
 pub const NAME: &str = "driver";
+/// The EKS AMI has the first two where it holds two drivers, and the last where it holds one.
+const SEE_SETUP: &str =
+    "See `journalctl -u nvidia-driver-resolve -u nvidia-setup -u nvidia-kmod-load`";
 
 pub fn judge(seen: &Observation) -> Check {
     let name = seen.gpus().iter().find_map(|gpu| gpu.name.as_deref());
@@ -15,9 +19,18 @@ pub fn judge(seen: &Observation) -> Check {
     if let Some(unsuitable) = model.and_then(|model| unsuitable(seen, model)) {
         return unsuitable;
     }
-    match &seen.nvml {
-        Ok(sample) => loaded(seen, sample, model),
-        Err(failure) => without_sample(seen, failure, model),
+    match (&seen.nvml, seen.units.and_then(|units| units.setup)) {
+        (Ok(sample), _) => loaded(seen, sample, model),
+        // A library that is half copied, or a module that is half loaded, can fail in any way.
+        (Err(failure), Some((unit, Progress::Starting)))
+            if !matches!(failure, NoSample::GpuLost) =>
+        {
+            let message =
+                format!("{failure}, and {unit} has not finished; expected it to load the driver");
+            Check::fail(NAME, Class::Transient, "DriverNotLoaded", message)
+                .remedy(format!("{SEE_SETUP}."))
+        }
+        (Err(failure), _) => without_sample(seen, failure, model),
     }
 }
 
@@ -81,12 +94,12 @@ fn without_sample(seen: &Observation, failure: &NoSample, model: Option<&Model>)
             let gpu = model.map_or("GPU", |model| model.name);
             let message = format!("{failure}; expected the {flavour}nvidia kernel module for the {gpu}");
             Check::fail(NAME, Class::Image, "DriverNotLoaded", message)
-                .remedy("See `journalctl -u nvidia-kmod-load`, and check that the image has a driver for this kernel.")
+                .remedy(format!("{SEE_SETUP}, and check that the image has a driver for this kernel."))
         }
         NoSample::VersionMismatch { library } => mismatch(library.as_deref(), seen.host.module.version.as_deref()),
         NoSample::GpuLost => Check::fail(NAME, Class::Replace, "GpuLost", format!("{failure}; expected every GPU to answer")),
         NoSample::NoLibrary(_) => Check::unknown(NAME, "NvmlUnavailable", failure.to_string())
-            .remedy("Install the NVIDIA driver's libraries, or name the library in GPU_NODE_AGENT_NVML_LIBRARY."),
+            .remedy(format!("{SEE_SETUP}. On another image, install the NVIDIA driver's libraries, or name the library in GPU_NODE_AGENT_NVML_LIBRARY.")),
         NoSample::Failed(_) => Check::unknown(NAME, "NvmlFailed", failure.to_string()).remedy(kernel_log),
         NoSample::Hung { .. } => Check::unknown(NAME, "DriverHung", failure.to_string()).remedy(kernel_log),
         NoSample::Crashed { .. } => Check::unknown(NAME, "ProbeCrashed", failure.to_string()).remedy(kernel_log),

@@ -3,9 +3,10 @@
 use nvml_wrapper_sys::bindings as sys;
 
 use super::{Outcome, each, found};
-use crate::health::observe::{FabricManager, Observation};
+use crate::health::observe::{Observation, Units};
 use crate::health::report::{Check, Class};
 use crate::host::devices::nvml::Gpu;
+use crate::host::systemd::Progress;
 
 const MANAGER: &str = "fabric-manager";
 const FABRIC: &str = "fabric";
@@ -46,7 +47,7 @@ pub fn judge(seen: &Observation) -> Vec<Check> {
     let switched = seen.has_switches();
     let mut checks = Vec::new();
     if switched {
-        checks.push(manager(seen.fabric_manager));
+        checks.push(manager(seen.units));
     }
     // One GPU cut from a larger board has a fabric that nobody starts.
     if switched || gpus.len() > 1 || seen.expected.instance_type.as_deref() != Some("p5.4xlarge") {
@@ -75,24 +76,40 @@ pub fn judge(seen: &Observation) -> Vec<Check> {
     checks
 }
 
-fn manager(state: FabricManager) -> Check {
-    let fail = |class, state| {
-        let message = format!(
-            "nvidia-fabricmanager.service is {state}; expected it to run, or CUDA fails with error 802"
-        );
-        Check::fail(MANAGER, class, "FabricManagerNotRunning", message).remedy(SEE_MANAGER)
+fn manager(units: Option<Units>) -> Check {
+    let Some(units) = units else {
+        return Check::unsupported(MANAGER, "systemd could not be asked");
     };
-    match state {
-        FabricManager::Running => Check::pass(MANAGER, "nvidia-fabricmanager.service is running"),
-        FabricManager::Starting => fail(Class::Transient, "still starting"),
-        FabricManager::Stopped => fail(Class::Image, "not running"),
-        FabricManager::NotInstalled => Check::warn(
+    let (reason, state) = match units.fabric_manager {
+        Progress::Active => return Check::pass(MANAGER, "nvidia-fabricmanager.service is running"),
+        Progress::Missing => ("FabricManagerNotInstalled", "not installed"),
+        Progress::Starting => ("FabricManagerNotRunning", "still starting"),
+        Progress::Failed | Progress::Off => ("FabricManagerNotRunning", "not running"),
+    };
+    let fail = |class, cause: &str| {
+        let message = format!(
+            "nvidia-fabricmanager.service is {state}{cause}; expected it to run, or CUDA fails with error 802"
+        );
+        Check::fail(MANAGER, class, reason, message)
+    };
+    match (units.fabric_manager, units.setup) {
+        (Progress::Starting, _) => fail(Class::Transient, "").remedy(SEE_MANAGER),
+        // The driver's own unit installs and starts fabric manager, as its last step.
+        (_, Some((unit, progress))) => {
+            let (class, cause) = match progress {
+                Progress::Starting => (Class::Transient, "has not finished"),
+                _ => (Class::Image, "has failed"),
+            };
+            fail(class, &format!(", and {unit} {cause}"))
+                .remedy(format!("See `journalctl -u {unit}`."))
+        }
+        (Progress::Missing, None) => Check::warn(
             MANAGER,
-            "FabricManagerNotInstalled",
+            reason,
             "there is no nvidia-fabricmanager.service, though this machine has NVSwitches",
         )
         .remedy("Install fabric manager in the image, unless it runs in a container."),
-        FabricManager::NotAsked => Check::unsupported(MANAGER, "systemd could not be asked"),
+        (_, None) => fail(Class::Image, "").remedy(SEE_MANAGER),
     }
 }
 
@@ -174,4 +191,33 @@ fn links(gpu: &Gpu, switched: bool, any_up_on_machine: bool) -> Outcome {
         "NvidiaNVLinkError",
         message,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::health::report::Status;
+
+    #[test]
+    fn a_fabric_manager_that_is_not_up_is_judged_by_the_unit_that_brings_it() {
+        use Progress::{Active, Failed, Missing, Off, Starting};
+        let (transient, image) = (Some(Class::Transient), Some(Class::Image));
+        for (fabric_manager, setup, status, class) in [
+            (Missing, Some(Starting), Status::Fail, transient),
+            (Off, Some(Starting), Status::Fail, transient),
+            (Starting, None, Status::Fail, transient),
+            (Missing, Some(Failed), Status::Fail, image),
+            (Off, None, Status::Fail, image),
+            (Failed, None, Status::Fail, image),
+            (Missing, None, Status::Warn, None),
+            (Active, Some(Failed), Status::Pass, None),
+        ] {
+            let units = Units {
+                setup: setup.map(|progress| ("nvidia-setup.service", progress)),
+                fabric_manager,
+            };
+            let check = manager(Some(units));
+            assert_eq!((check.status, check.class), (status, class), "{units:?}");
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use nvml_stand_in::{Driver, Gpu, Machine, code};
 use serde_json::json;
 
-use super::{Report, agent, check, check_command, configure, node, node_with};
+use super::{LIBRARY, Report, agent, check, check_command, configure, node, node_with};
 use crate::node::{Node, Run};
 
 const T4: &str = "g4dn.12xlarge";
@@ -220,6 +220,18 @@ fn without_a_metadata_service_the_bus_and_nvml_are_still_compared() {
         .is("unhealthy NvidiaDeviceCountMismatch/reboot")
         .says("without 0000:11:00.0");
     assert_eq!(node.metadata.requests().len(), 0);
+}
+
+#[test]
+fn the_remedy_for_a_missing_driver_names_the_units_of_both_ami_layouts() {
+    let node = node(T4, |machine| machine.driver = None);
+    // Where the AMI holds two drivers, NVML is missing too until one has been chosen.
+    let unchosen = Report::of(check_command(&node).env(LIBRARY, node.path("/absent.so")));
+    for report in [check(&node), unchosen] {
+        report
+            .says("-u nvidia-driver-resolve -u nvidia-setup")
+            .says("-u nvidia-kmod-load");
+    }
 }
 
 #[test]

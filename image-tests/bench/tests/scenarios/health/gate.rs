@@ -202,8 +202,8 @@ async fn the_gate_waits_for_the_driver_the_fabric_and_late_efa_devices() -> Resu
     );
     let mut node = node(&bench, "p5.48xlarge", &machine, &settings).await?;
     node.place(
-        "/etc/systemd/system/nvidia-fabricmanager.service",
-        "[Service]\nExecStart=/bin/sleep infinity\n",
+        "/etc/systemd/system/nvidia-fabricmanager.service.d/hold.conf",
+        "[Unit]\nConditionPathExists=/run/go\n",
     )?;
     node.boot(bench.bootstrap_script("")).await?;
 
@@ -212,7 +212,8 @@ async fn the_gate_waits_for_the_driver_the_fabric_and_late_efa_devices() -> Resu
     machine.gpus[5].fabric.as_mut().context("no fabric")?.state = 2;
     node.set_machine(&machine)?;
     node.wait_entry(&["REASON=FabricManagerNotRunning"]).await?;
-    node.sh("systemctl start nvidia-fabricmanager").await?;
+    node.sh("touch /run/go; systemctl start nvidia-fabricmanager")
+        .await?;
     node.wait_entry(&["REASON=EfaDeviceMissing"]).await?;
 
     machine.efas = ready.efas.clone();

@@ -1,5 +1,6 @@
 //! GPU and EFA faults on a real node.
 
+mod driver;
 mod gate;
 mod watch;
 
