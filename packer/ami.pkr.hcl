@@ -10,10 +10,11 @@ locals {
   architecture = can(regex("aarch64\\.rpm$", var.package)) ? "arm64" : "x86_64"
   version      = regex("gpu-node-agent-([^-/]+)-[^-/]+$", var.package)[0]
   name         = "gpu-node-agent-${local.version}-${var.kubernetes_version}-${local.architecture}-${formatdate("YYYYMMDD-hhmmss", timestamp())}"
+  builder_type = coalesce(var.instance_type, local.architecture == "arm64" ? "m6g.large" : "m6i.large")
   encrypted    = var.encrypted || var.kms_key_id != ""
   report       = "${var.manifest}.${local.name}.versions"
 
-  # `build` looks this up, because Packer 1.9.5 has no data source for SSM.
+  # `preflight` looks this up, because Packer 1.9.5 has no data source for SSM.
   source_parameter = "/aws/service/eks/optimized-ami/${var.kubernetes_version}/amazon-linux-2023/${local.architecture}/nvidia/recommended/image_id"
 
   tags = merge({ Name = local.name }, var.tags, {
@@ -31,7 +32,7 @@ source "amazon-ebs" "node" {
   skip_metadata_api_check = var.endpoint_url != ""
 
   source_ami           = var.source_ami
-  instance_type        = coalesce(var.instance_type, local.architecture == "arm64" ? "m6g.large" : "m6i.large")
+  instance_type        = local.builder_type
   subnet_id            = var.subnet_id
   iam_instance_profile = var.instance_profile
   run_tags             = merge({ Name = "gpu-node-agent-builder" }, var.tags)
@@ -79,6 +80,12 @@ source "amazon-ebs" "node" {
 
 build {
   sources = ["source.amazon-ebs.node"]
+
+  provisioner "shell" {
+    execute_command = local.as_root
+    timeout         = "20m"
+    script          = "${path.root}/scripts/prepare"
+  }
 
   provisioner "file" {
     source      = var.package

@@ -1,10 +1,11 @@
 # The package and the AMI. docs/ami.md is the manual.
 
-.PHONY: package ami lint-packer test-image test-release package-tools
+.PHONY: package ami ami-preflight lint-packer test-image test-release package-tools
 
-# x86_64 or arm64, and a file of Packer variables.
+# x86_64 or arm64, a file of Packer variables, and an RPM that is already built.
 ARCH ?= $(shell uname -m)
 VARS ?=
+RPM ?=
 
 HOST_ARCH := $(shell uname -m)
 RPM_ARCH = $(if $(filter arm64 aarch64,$(ARCH)),aarch64,$(if $(filter x86_64 amd64,$(ARCH)),x86_64,$(error ARCH must be x86_64 or arm64, not '$(ARCH)')))
@@ -22,10 +23,18 @@ package: package-tools ## Build the RPM into target/rpm; ARCH=arm64 cross-builds
 
 # The Makefile turns the metadata service off. Here the caller's own choice stands,
 # since Packer and the AWS CLI may take their credentials from the machine's role.
-ami: package-tools ## Build the AMI in your AWS account; VARS=FILE sets Packer's variables
-	@[ -n "$${AWS_REGION:-}$${PKR_VAR_region:-}$(VARS)" ] || { echo "no region: set AWS_REGION, or pass VARS=FILE" >&2; exit 2; }
-	@$(BUILD_RPM); AWS_EC2_METADATA_DISABLED=$(CALLERS_METADATA_DISABLED) \
-		PKR_VAR_manifest="$${PKR_VAR_manifest:-target/ami-manifest.json}" packer/build "$$rpm" "$(VARS)"
+AS_CALLER = AWS_EC2_METADATA_DISABLED=$(CALLERS_METADATA_DISABLED) PKR_VAR_manifest="$${PKR_VAR_manifest:-target/ami-manifest.json}"
+
+ami: $(if $(RPM),,ami-preflight package-tools) ## Build the AMI in your AWS account; VARS=FILE sets Packer's variables, RPM=FILE skips the compile
+ifeq ($(RPM),)
+	@$(BUILD_RPM); $(AS_CALLER) packer/build "$$rpm" "$(VARS)"
+else
+	@[[ "$(origin ARCH)" != "command line" || "$(RPM)" == *.$(RPM_ARCH).rpm ]] || { echo "$(RPM) is not for ARCH=$(ARCH): give the other RPM, or leave ARCH out" >&2; exit 2; }
+	@$(AS_CALLER) packer/build "$(RPM)" "$(VARS)"
+endif
+
+ami-preflight:
+	@found=$$($(AS_CALLER) packer/preflight $(RPM_ARCH) "$(VARS)"); echo "Will build from $${found#* } in $${found% *}"
 
 lint: lint-packer
 

@@ -10,12 +10,12 @@ variable "package" {
 
 variable "region" {
   type        = string
-  description = "The region to build in, and of the AMI. The default is AWS_REGION."
+  description = "The region to build in, and of the AMI. The default is the AWS CLI's."
   default     = env("AWS_REGION")
 
   validation {
     condition     = can(regex("^[a-z]{2,4}(-[a-z]+)+-[0-9]+$", var.region))
-    error_message = "Set region, or AWS_REGION, to a region such as us-west-2."
+    error_message = "There is no region, or a misspelled one. Set region, AWS_REGION or the AWS profile's region to one such as us-west-2."
   }
 }
 
@@ -43,7 +43,7 @@ variable "source_ami" {
 
 variable "instance_type" {
   type        = string
-  description = "The builder's type. It needs no GPU. Empty means m6i.large, or m6g.large for arm64."
+  description = "The builder's type. It must have no GPU. Empty means m6i.large, or m6g.large for arm64."
   default     = ""
 
   validation {
@@ -120,7 +120,7 @@ variable "endpoint_url" {
 
 variable "efa_version" {
   type        = string
-  description = "The EFA installer's version. Empty means the one that the agent pins. A newer one in the source AMI stays."
+  description = "The EFA installer's version. Empty means the source AMI's, or the one that the agent pins if that is newer."
   default     = ""
 
   validation {
