@@ -18,6 +18,11 @@ pub(super) fn answer(call: &Call, instance: &Instance, forwarding: bool) -> Opti
                 Some(Reply::error(call, 400, code, &message))
             }
         },
+        "DescribeInstanceTypes"
+            if forwarding && call.param("InstanceType.1") != instance.instance_type =>
+        {
+            None
+        }
         "DescribeInstanceTypes" => Some(instance_types(call, instance)),
         "DescribeCluster" => Some(cluster(call, instance)),
         "DescribeNodegroup" => Some(node_group(call, instance)),
