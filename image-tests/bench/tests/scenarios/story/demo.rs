@@ -95,6 +95,8 @@ async fn ctrl_c_leaves_nothing_behind() -> Result<()> {
             let found = processes.iter().find(|pid| comm(pid).trim() == name);
             found.copied().with_context(|| format!("no {name}"))
         };
+        // Before the node boots, the bench runs containerd to ask for its version.
+        named("systemd")?;
         named("containerd")?;
         let folder = fs::read_link(format!("/proc/{}/cwd", named("etcd")?))?;
         Ok((folder, processes))
