@@ -49,7 +49,20 @@ pub fn pending(root: &Root, plan: &Plan, written: &Written, edits: Edits) -> Pen
                 }
             }
             _ if as_before && root.exists(&file.path) => {}
-            _ => pending.files.push(file.clone()),
+            _ => {
+                let recorded = written.files.get(&file.path).filter(|old| !old.is_empty());
+                let edited = recorded
+                    .zip(found.as_ref())
+                    .is_some_and(|(old, found)| earlier.is_some() || *old != digest(found));
+                if edited && edits != Edits::Drop && hooks_edit(root, file) && !file.shared {
+                    let path = &file.path;
+                    tracing::warn!(
+                        path,
+                        "a script's edit to this file is lost, since the file's inputs have changed"
+                    );
+                }
+                pending.files.push(file.clone());
+            }
         }
     }
     pending
@@ -97,7 +110,8 @@ pub fn apply(root: &Root, plan: &Plan, written: &Written, edits: Edits) -> Resul
             Content::Text(text) => {
                 // A script that puts a password into a file may also hide the file.
                 let kept = image::file_mode(root, &file.path).filter(|_| edits != Edits::Drop);
-                root.write(&file.path, text, kept.unwrap_or(MODE))?
+                let others = if file.secret { 0o077 } else { 0 };
+                root.write(&file.path, text, kept.unwrap_or(MODE) & !others)?
             }
             Content::Link(target) => root.symlink(&file.path, target)?,
         });
@@ -122,8 +136,8 @@ fn begun(written: &Written, done: &Written, plan: &Plan) -> Written {
         begun.files.insert(path.clone(), String::new());
     }
     begun.set_aside.extend(done.set_aside.clone());
-    begun.containerd.edit.clone_from(&done.containerd.edit);
-    if begun.containerd.left != done.containerd.left {
+    begun.containerd.clone_from(&done.containerd);
+    if written.containerd.left != done.containerd.left {
         begun.containerd.left = None;
         begun.files.remove(containerd::CONFIG);
     }

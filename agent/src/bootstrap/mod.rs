@@ -87,7 +87,7 @@ impl Request {
 
     fn edits(&self, root: &Root, chosen: &Chosen, written: &Written) -> Edits {
         let has_run = root.exists(RUN_MARKER) && written.boot_id == boot::id(root);
-        // Under nodeadm a leftover call did nothing, and so undid no edit.
+        // Under nodeadm a leftover call did nothing, so it is no fresh start.
         let leftover = matches!(self.origin, Origin::Call(_)) && chosen.has_node_config();
         if self.is_early() && !has_run {
             Edits::SetAside
@@ -115,7 +115,7 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
         true => gather(root, request, &spec, &instance).await?,
         false => None,
     };
-    let Some((facts, learned)) = gathered else {
+    let Some((mut facts, learned)) = gathered else {
         tracing::info!("leaving the join to user scripts and the run phase");
         if !request.dry_run {
             handover.write(root)?;
@@ -127,21 +127,44 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
     };
 
     let keep_edits = request.keeps_edits();
-    let written = &facts.disk.written;
-    let edits = request.edits(root, &chosen, written);
-    let grounds = Grounds {
-        spec: &spec,
-        facts: &facts,
-        settings: &settings.bootstrap,
-        keep_edits,
-        edits,
+    let edits = request.edits(root, &chosen, &facts.disk.written);
+    let make_plan = async |facts: &Facts| {
+        let grounds = Grounds {
+            spec: &spec,
+            facts,
+            settings: &settings.bootstrap,
+            keep_edits,
+            edits,
+        };
+        let mut problems = Problems::default();
+        let plan = plan::make(&grounds, &mut problems);
+        problems.settle()?;
+        if !request.skip_run {
+            runtime::try_config(root, &plan, &facts.machine).await?;
+        }
+        anyhow::Ok(plan)
     };
-    let mut problems = Problems::default();
-    let mut plan = plan::make(&grounds, &mut problems);
-    problems.settle()?;
-    if !request.skip_run {
-        runtime::try_config(root, &plan, &facts.machine).await?;
+    let mut planned = make_plan(&facts).await;
+    // No file shows an edit that is set aside, so nobody could mend it. nodeadm would drop it too.
+    if let Err(error) = &planned
+        && facts.disk.written.containerd.untried.take().is_some()
+        && let Ok(plan) = make_plan(&facts).await
+    {
+        let error = format!("{error:#}");
+        tracing::warn!(
+            error,
+            "dropping the last boot's edit to containerd's configuration"
+        );
+        planned = Ok(plan);
     }
+    let written = &facts.disk.written;
+    let mut plan = planned.inspect_err(|_| {
+        if edits == Edits::Keep && written.containerd.edit.is_some() {
+            tracing::info!(
+                "earlier edits to containerd's configuration count too; `gpu-node-agent init` drops them"
+            );
+        }
+    })?;
     if request.dry_run {
         plan.files = apply::pending(root, &plan, written, edits).files;
         return Ok(Some(plan));
@@ -259,8 +282,13 @@ async fn read(
         verdict = Err(invalid!(
             "nothing says which cluster to join: there is no NodeConfig in the user data or in {}, \
              and no call of bootstrap.sh has succeeded; add one, or see \
-             /var/log/cloud-init-output.log for why it failed",
-            sources::DROP_INS
+             /var/log/cloud-init-output.log for why it failed{}",
+            sources::DROP_INS,
+            match chosen.leaves_all_to_a_script() {
+                true =>
+                    ". A managed node group's tags are not used, since a script is meant to join the node",
+                false => "",
+            }
         ));
     }
     verdict.map_err(|error| match why_no_group {

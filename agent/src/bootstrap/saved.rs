@@ -72,6 +72,8 @@ pub struct ContainerdConfig {
     pub left: Option<String>,
     /// What scripts have changed in it, in the places of schema 3. Null is a removal.
     pub edit: Option<Json>,
+    /// Further changes, which the config phase found and no join has tried yet.
+    pub untried: Option<Json>,
 }
 
 impl Stored for Written {

@@ -12,6 +12,7 @@ use super::input::call::Call;
 use super::input::user_data::{self, Bare};
 use super::input::{Group, Inputs};
 use super::own_user_data::UserData;
+use super::plan::containerd;
 use super::problem::{At, Place, Problems, Text};
 use super::saved::{Learned, Saved};
 use super::spec;
@@ -253,7 +254,7 @@ impl Chosen {
             for path in std::iter::once(AL2_CONTAINERD_CONFIG.to_owned()).chain(paths) {
                 self.inputs
                     .containerd_drop_ins
-                    .extend(read_text(root, &path)?);
+                    .extend(read_text(root, &path)?.map(containerd::without_repeats));
             }
         }
         Ok(())

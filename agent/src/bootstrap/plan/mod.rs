@@ -57,6 +57,9 @@ pub struct File {
     /// The user writes this file too. Its content allows for that, and it is never removed.
     #[serde(skip)]
     pub shared: bool,
+    /// It holds a password.
+    #[serde(skip)]
+    pub secret: bool,
     #[serde(skip)]
     pub readers: Vec<Service>,
 }
@@ -67,6 +70,7 @@ impl File {
             path: path.into(),
             content: Content::Text(text.into()),
             shared: false,
+            secret: false,
             readers: readers.to_vec(),
         }
     }

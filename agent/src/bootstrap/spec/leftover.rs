@@ -38,9 +38,18 @@ impl Called {
 
     /// To kubelet, any flag beats the configuration.
     fn drop_overriding_flags(&self, draft: &mut Draft, problems: &mut Problems) {
-        let Some(Value::Map(fields)) = draft.kubelet_config.as_ref().map(|node| &node.value) else {
-            return;
-        };
+        let mut fields = Vec::new();
+        if let Some(Value::Map(config)) = draft.kubelet_config.as_ref().map(|node| &node.value) {
+            fields.extend(
+                config
+                    .iter()
+                    .map(|(field, node)| (field.as_str(), &node.place)),
+            );
+        }
+        if let Some(expression) = &draft.spec.kubelet.max_pods_expression {
+            fields.push(("maxPods", &expression.place));
+            draft.spec.kubelet.omit_max_pods = false;
+        }
         let words = draft.kubelet_words[..self.kubelet_words].iter();
         let words: Vec<_> = words.map(|word| word.value.clone()).collect();
         for (index, flag) in kubelet_flags::group(&words).into_iter().rev() {
@@ -51,12 +60,12 @@ impl Called {
                 name.as_ref()
                     .is_some_and(|name| field.eq_ignore_ascii_case(name))
             };
-            if let Some((field, node)) = fields.iter().find(|(field, _)| same(field)) {
+            if let Some((field, place)) = fields.iter().find(|(field, _)| same(field)) {
                 let message = format!(
                     "{field} stands, and the --{} that bootstrap.sh is given does not; drop one",
                     flag.name
                 );
-                problems.warning(&node.place, message);
+                problems.warning(place, message);
                 draft.kubelet_words.drain(index..index + flag.words.len());
             }
         }

@@ -9,11 +9,13 @@ use super::tools;
 use crate::host::Root;
 use crate::host::devices::pci::{self, PciDevice};
 
+type Version = (u32, u32, u32);
+
 #[derive(Clone, Debug)]
 pub struct Machine {
     /// 34 for Kubernetes 1.34.
     pub kubelet_minor: u32,
-    pub containerd_major: u32,
+    pub containerd_version: Version,
     pub vcpus: u32,
     pub memory_mib: Option<u64>,
     pub nvidia_runtime: bool,
@@ -33,7 +35,7 @@ impl Machine {
         };
         Ok(Self {
             kubelet_minor: version(root, "kubelet").await?.1,
-            containerd_major: version(root, "containerd").await?.0,
+            containerd_version: version(root, "containerd").await?,
             vcpus,
             memory_mib: root
                 .read_text("/proc/meminfo")?
@@ -46,7 +48,7 @@ impl Machine {
 }
 
 /// From the image's file if it has one: starting a large binary from a cold EBS volume takes seconds.
-async fn version(root: &Root, program: &str) -> Result<(u32, u32)> {
+async fn version(root: &Root, program: &str) -> Result<Version> {
     let file = format!("/etc/eks/{program}-version.txt");
     let unknown = || format!("cannot tell {program}'s version; write it to {file}");
     let text = match root.read_text(&file)? {
@@ -62,11 +64,12 @@ async fn version(root: &Root, program: &str) -> Result<(u32, u32)> {
     parse_version(&text).with_context(unknown)
 }
 
-fn parse_version(text: &str) -> Option<(u32, u32)> {
+fn parse_version(text: &str) -> Option<Version> {
     let mut runs = text.split(|c: char| !c.is_ascii_digit() && c != '.');
     runs.find_map(|run| {
         let mut numbers = run.split('.').map(str::parse);
-        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+        let (major, minor) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+        Some((major, minor, numbers.flatten().next().unwrap_or(0)))
     })
 }
 
@@ -94,11 +97,11 @@ mod tests {
     fn versions_are_found_in_what_the_programs_print() {
         assert_eq!(
             parse_version("Kubernetes v1.34.3-eks-0000000\n"),
-            Some((1, 34))
+            Some((1, 34, 3))
         );
         assert_eq!(
             parse_version("containerd github.com/containerd/containerd/v2 2.1.9+unknown"),
-            Some((2, 1))
+            Some((2, 1, 9))
         );
         assert_eq!(parse_version("unknown"), None);
     }

@@ -112,3 +112,70 @@ fn an_edit_under_the_first_release_outlasts_the_upgrade() {
         assert_eq!(Kubelet::of(&node).labels["once"], "1");
     }
 }
+
+#[test]
+fn a_hook_may_append_to_al2s_file_on_every_boot() {
+    let (node, path) = (g4dn(), "/etc/eks/containerd/containerd-config.toml");
+    node.write(path, "[debug]\nlevel = 'warn'\n");
+    bootstrap(&node, &[]).exits(0);
+    append(&node, path, "\n[debug]\nlevel = 'warn'");
+    reboot(&node);
+    assert_eq!(containerd_toml(&node)["debug"]["level"], "warn");
+}
+
+#[test]
+fn what_no_file_shows_any_more_does_not_keep_the_node_out() {
+    let node = g4dn();
+    bootstrap(&node, &[]).exits(0);
+    let kata = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.kata]\nruntime_type = 'a.b.v1'";
+    node.write("/opt/kata.toml", kata);
+    node.write(
+        CONFIG,
+        format!(
+            "oom_score = -7\nimports = ['/opt/kata.toml']\n{}",
+            node.read(CONFIG)
+        ),
+    );
+    reboot(&node);
+    assert!(node.read(CONFIG).contains("runtimes.kata"));
+
+    fs::remove_file(node.path("/opt/kata.toml")).unwrap();
+    node.write(
+        CONFIG,
+        node.read(CONFIG)
+            .replace("name = \"nvidia\"", "name = \"typo\""),
+    );
+    fs::remove_dir_all(node.path("/run")).unwrap();
+    config_unit(&node).exits(0);
+    run_unit(&node)
+        .exits(0)
+        .says("kata.toml\", which is gone")
+        .says("dropping the last boot's edit");
+    assert!(!node.read(CONFIG).contains("kata"));
+    assert_eq!(containerd_toml(&node)["oom_score"], -7);
+    assert_eq!(effective::containerd(&node)["defaultRuntime"], "nvidia");
+}
+
+#[test]
+fn a_mirror_leaves_al2s_schema_to_edit_and_a_login_is_for_root_alone() {
+    let node = g4dn();
+    let registry = "plugins.'io.containerd.grpc.v1.cri'.registry";
+    let drop_in = format!(
+        "[{registry}.mirrors.a]\nendpoint = ['b']\n[{registry}.configs.b.auth]\npassword = 'c'"
+    );
+    node.write("/etc/containerd/config.d/a.toml", drop_in);
+    bootstrap(&node, &[]).exits(0);
+    assert!(node.read(CONFIG).contains("\nsandbox_image = "));
+    assert_eq!(
+        node.path(CONFIG).metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+
+    node.write("/etc/eks/containerd-version.txt", "2.2.1");
+    bootstrap(&node, &[]).exits(0);
+    assert!(!node.read(CONFIG).contains("mirrors"));
+    assert!(
+        node.read("/etc/containerd/gpu-node-agent/certs.d/a/hosts.toml")
+            .contains("https://b")
+    );
+}

@@ -125,3 +125,20 @@ fn the_host_name_is_read_as_kubelet_reads_it() {
         assert_eq!(given.trim().to_lowercase(), name);
     }
 }
+
+#[test]
+fn an_expression_stands_too_and_an_edit_that_the_call_undoes_is_named() {
+    let (node, environment) = (g4dn(), "/etc/eks/kubelet/environment");
+    let config = node_config("kubelet: {maxPodsExpression: '50'}");
+    node.metadata
+        .set_user_data(mime(&[CALL, (NODE_CONFIG, &config)]));
+    config_unit(&node).exits(0);
+    node.write(
+        environment,
+        node.read(environment).replace('\n', " --v=4\n"),
+    );
+    bootstrap(&node, &[&OLD[..], &["--use-max-pods=false"]].concat())
+        .exits(0)
+        .says("edit to this file is lost");
+    assert_eq!(Kubelet::of(&node).config["maxPods"], 50);
+}

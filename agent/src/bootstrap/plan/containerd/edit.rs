@@ -6,20 +6,63 @@
 use serde_json::Value as Json;
 
 use super::schema::{self, Prefer};
-use super::{CONFIG, text};
+use super::{CONFIG, imports, text};
 use crate::bootstrap::disk::Disk;
-use crate::bootstrap::problem::{Place, Problems, Text};
-use crate::bootstrap::saved::digest;
+use crate::bootstrap::edits::Edits;
+use crate::bootstrap::problem::{Place, Problems, Text, quoted};
+use crate::bootstrap::saved::{ContainerdConfig, digest};
 use crate::bootstrap::spec::parse_toml;
 use crate::merge::{changes, merge_json};
 
-/// The changes that are on record, with those that the file has had since.
-pub fn so_far(disk: &Disk, problems: &mut Problems) -> Option<Json> {
-    let mut all = disk.written.containerd.edit.clone();
-    if let Some(latest) = latest(disk, problems) {
-        merge_json(all.get_or_insert_default(), &latest);
+/// The record once the file's latest changes are in it. What a boot finds stays apart
+/// until a join has tried it, so that a mistake in it can be dropped alone.
+pub fn take_in(disk: &Disk, edits: Edits, problems: &mut Problems) -> ContainerdConfig {
+    let combine = |changes: &[&Option<Json>]| {
+        let mut changes = changes.iter().copied().flatten();
+        let mut all = changes.next()?.clone();
+        changes.for_each(|later| merge_json(&mut all, later));
+        Some(all)
+    };
+    let ContainerdConfig { edit, untried, .. } = &disk.written.containerd;
+    let (edit, untried) = match edits {
+        Edits::Drop => (None, None),
+        Edits::SetAside => (edit.clone(), combine(&[untried, &latest(disk, problems)])),
+        Edits::Keep => (combine(&[edit, untried, &latest(disk, problems)]), None),
+    };
+    ContainerdConfig {
+        left: None,
+        edit,
+        untried,
     }
-    all
+}
+
+/// The changes that are on record, and those that the file has had since.
+pub fn each(disk: &Disk) -> impl Iterator<Item = Json> {
+    let ContainerdConfig { edit, untried, .. } = disk.written.containerd.clone();
+    [edit, untried, latest(disk, &mut Problems::default())]
+        .into_iter()
+        .flatten()
+}
+
+/// An import that was merged in is no longer named in the file, so its owner cannot take it out.
+pub fn drop_uninstalled_imports(config: &mut Json, disk: &Disk, problems: &mut Problems) {
+    let earlier = disk.written.containerd.edit.iter();
+    let mut gone: Vec<_> = earlier
+        .flat_map(|edit| imports::patterns(edit, CONFIG))
+        .collect();
+    gone.retain(|path| !path.contains('*') && disk.imports.get(path).is_none_or(Vec::is_empty));
+    let patterns = imports::patterns(config, CONFIG).into_iter();
+    let (gone, kept): (Vec<_>, Vec<_>) = patterns.partition(|path| gone.contains(path));
+    for path in &gone {
+        let message = format!(
+            "an earlier edit imports {}, which is gone; going on without",
+            quoted(path)
+        );
+        problems.warning(&Place::named(CONFIG), message);
+    }
+    if !gone.is_empty() {
+        config["imports"] = kept.into();
+    }
 }
 
 fn latest(disk: &Disk, problems: &mut Problems) -> Option<Json> {
@@ -51,6 +94,6 @@ fn latest(disk: &Disk, problems: &mut Problems) -> Option<Json> {
 }
 
 /// The settings of a file that may be an edit of `original`.
-pub fn read(found: &str, original: &str) -> Option<Json> {
+fn read(found: &str, original: &str) -> Option<Json> {
     text::parse(found).or_else(|| text::parse_with_repeats(found, original))
 }

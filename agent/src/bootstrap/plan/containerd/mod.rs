@@ -104,7 +104,7 @@ pub fn import_patterns(spec: &Spec, disk: &Disk) -> Vec<String> {
     let inputs = inputs
         .chain(&wanted.configs)
         .map(|input| text::to_json(&input.value));
-    let documents = inputs.chain(edit::so_far(disk, &mut Problems::default()));
+    let documents = inputs.chain(edit::each(disk));
     let patterns = documents.flat_map(|document| imports::patterns(&document, CONFIG));
     patterns.collect()
 }
@@ -112,6 +112,17 @@ pub fn import_patterns(spec: &Spec, disk: &Disk) -> Vec<String> {
 /// The patterns that an imported file imports in its turn.
 pub fn nested_patterns(file: &Text) -> Vec<String> {
     imports::patterns(&text::parse(&file.body).unwrap_or_default(), &file.origin)
+}
+
+/// A file that a boot hook has appended the same table to on several boots, with that table once.
+pub fn without_repeats(file: Text) -> Text {
+    match (
+        text::parse(&file.body),
+        text::parse_with_repeats(&file.body, ""),
+    ) {
+        (None, Some(document)) => Text::new(file.origin, text::render(&document)),
+        _ => file,
+    }
 }
 
 /// The program of the NVIDIA runtime and of the default one, in what `containerd config dump` prints.
@@ -127,7 +138,7 @@ fn merge_inputs(sources: &Sources<'_>, soci: bool, problems: &mut Problems) -> (
     let mut read = |input: &At<toml::Table>| {
         let document = text::to_json(&input.value);
         let asked = schema::of(&document);
-        if asked > Some(2) && machine.containerd_major < 2 {
+        if asked > Some(2) && machine.containerd_version.0 < 2 {
             let message = format!(
                 "this is schema 3, which containerd 1.7 cannot read; use the plugin \"{}\"",
                 schema::CRI
@@ -169,14 +180,13 @@ fn add_config(
         disk,
         edits,
     } = *sources;
-    let edit = (edits != Edits::Drop)
-        .then(|| edit::so_far(disk, problems))
-        .flatten();
+    let mut record = edit::take_in(disk, edits, problems);
     let mut version = version;
-    if let Some(edit) = edit.as_ref().filter(|_| edits == Edits::Keep) {
+    if let Some(edit) = record.edit.as_ref().filter(|_| edits == Edits::Keep) {
         merge_json(&mut config, edit);
         drop_nulls(&mut config);
         version = edit["version"].as_u64().or(version);
+        edit::drop_uninstalled_imports(&mut config, disk, problems);
     }
     let patterns = imports::patterns(&config, CONFIG);
     let imported = imports::resolve(&config, CONFIG, &disk.imports, problems);
@@ -194,25 +204,25 @@ fn add_config(
     let complete = |config: &mut Json, problems: &mut Problems| {
         runtimes::complete(config, machine, problems);
         runtimes::choose_pause_image(config, spec.containerd.pause_image.as_deref(), problems);
-        registry::reconcile(
-            config,
-            machine.containerd_major,
-            disk.has_registry_hosts,
-            problems,
-        )
+        registry::reconcile(config, machine, disk.has_registry_hosts, problems)
     };
     plan.files.extend(complete(&mut whole, problems));
     plan.containerd.baked_pause_image = tree::text(&whole, &runtimes::PAUSE) == PAUSE_IMAGE;
     let socket = Some(tree::text(&whole, &["grpc", "address"])).filter(|path| !path.is_empty());
     plan.containerd.socket = socket.unwrap_or(SOCKET).to_owned();
-    let version = choose_version(sources, version, &whole);
+    let has_logins = registry::has_logins(&whole);
+    let version = choose_version(sources, version);
+    if machine.containerd_version.0 >= 2 && registry::needs_local_pulls(&whole, problems) {
+        registry::pull_locally(&mut whole);
+        registry::pull_locally(&mut config);
+    }
     let mut document = schema::convert(whole, version);
 
     // An import that stays also takes the files that are put there later.
     if !patterns.is_empty() {
         complete(&mut config, &mut Problems::default());
         let mut own = schema::convert(config, version);
-        let loaded = imports::as_loaded(&own, &imported, machine.containerd_major);
+        let loaded = imports::as_loaded(&own, &imported, machine.containerd_version.0);
         if tree::same(&loaded, &document) {
             own["imports"] = patterns.into();
             document = own;
@@ -230,25 +240,19 @@ fn add_config(
     let text = sound.cloned().unwrap_or_else(|| text::render(&document));
     plan.files.push(File {
         shared: true,
+        secret: has_logins,
         ..File::new(CONFIG, &text, &[Containerd])
     });
-    plan.containerd.record = ContainerdConfig {
-        left: Some(text),
-        edit,
-    };
+    record.left = Some(text);
+    plan.containerd.record = record;
 }
 
 /// containerd 2 reads schema 2 as well, so the file is in the one that the user writes.
-fn choose_version(sources: &Sources<'_>, asked: Option<u64>, config: &Json) -> u64 {
-    let usual = if sources.spec.containerd.expects_al2 {
-        2
-    } else {
-        3
-    };
-    match sources.machine.containerd_major {
-        ..2 => 2,
-        // Converting schema 2, containerd 2.2.0 and 2.2.1 fill in a `config_path` and then refuse it.
-        _ if registry::has_mirrors(config) => asked.unwrap_or(3).max(3),
-        _ => asked.unwrap_or(usual).max(2),
+fn choose_version(sources: &Sources<'_>, asked: Option<u64>) -> u64 {
+    match (sources.machine.containerd_version.0, asked) {
+        (..2, _) => 2,
+        (_, Some(asked)) => asked.max(2),
+        (_, None) if sources.spec.containerd.expects_al2 => 2,
+        (_, None) => 3,
     }
 }

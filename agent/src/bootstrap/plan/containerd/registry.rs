@@ -14,20 +14,53 @@ use super::text::render;
 use super::tree::{entry, get, items, list, take, text};
 use super::{CONFIG, File};
 use crate::bootstrap::problem::{Place, Problems, quoted};
+use crate::host::system::Machine;
 
 const OWN_FOLDER: &str = "/etc/containerd/gpu-node-agent/certs.d";
 /// The host that serves `docker.io`.
 const DOCKER_HUB: &str = "registry-1.docker.io";
+const LOCAL_PULLS: &str = "use_local_image_pull";
 const REGISTRY: [&str; 3] = ["plugins", IMAGES, "registry"];
 
 pub fn has_mirrors(config: &Json) -> bool {
     items(get(config, &REGISTRY), &["mirrors"]).next().is_some()
 }
 
+pub fn has_logins(config: &Json) -> bool {
+    let registry = get(config, &REGISTRY);
+    let mut hosts = items(registry, &["configs"]);
+    hosts.any(|(_, host)| !host["auth"].is_null())
+        || ["auths", "headers"]
+            .iter()
+            .any(|table| items(registry, &[table]).next().is_some())
+}
+
+/// containerd 2 hands pulls to a service that takes a list of folders for one folder,
+/// and so finds no hosts. It does not if layers are discarded, as they are by default here.
+pub fn needs_local_pulls(config: &Json, problems: &mut Problems) -> bool {
+    let images = get(config, &["plugins", IMAGES]);
+    let folders = text(images, &["registry", "config_path"]);
+    if !folders.contains(':') || images["discard_unpacked_layers"] == true {
+        return false;
+    }
+    let declined = images[LOCAL_PULLS] == false && !folders.contains(OWN_FOLDER);
+    if declined {
+        let message = format!(
+            "with {LOCAL_PULLS} = false, containerd finds no hosts.toml through a list of folders; give config_path one folder"
+        );
+        problems.warning(&Place::named(CONFIG), message);
+    }
+    !declined
+}
+
+pub fn pull_locally(config: &mut Json) {
+    *entry(config, &["plugins", IMAGES, LOCAL_PULLS]) = true.into();
+}
+
 /// `hosts_in_use` is whether the usual folders have any hosts. Returns the files to write.
 pub fn reconcile(
     config: &mut Json,
-    major: u32,
+    machine: &Machine,
     hosts_in_use: bool,
     problems: &mut Problems,
 ) -> Vec<File> {
@@ -40,7 +73,12 @@ pub fn reconcile(
     let registry = entry(config, &REGISTRY);
     let folders = text(&old, &["config_path"]);
     let needs_folders = !folders.is_empty() && (hosts_in_use || folders != REGISTRY_FOLDERS);
-    if !needs_folders && (major < 2 || secured.is_empty()) {
+    let understood = match machine.containerd_version {
+        // These fill in an empty `config_path`, and then refuse it.
+        (2, 2, 0 | 1) => false,
+        (major, ..) => major < 2 || secured.is_empty(),
+    };
+    if understood && !needs_folders {
         registry["config_path"] = "".into();
         return Vec::new();
     }
@@ -52,7 +90,11 @@ pub fn reconcile(
     let others = folders
         .split(':')
         .filter(|folder| !["", OWN_FOLDER].contains(folder));
-    let folders: Vec<_> = [OWN_FOLDER].into_iter().chain(others).collect();
+    let mut folders: Vec<_> = [OWN_FOLDER].into_iter().chain(others).collect();
+    if !old["mirrors"]["*"].is_null() {
+        // The first folder with a default would hide every later one.
+        folders.rotate_left(1);
+    }
     registry["config_path"] = folders.join(":").into();
 
     let mirrored = items(&old, &["mirrors"]).map(|(name, _)| name.as_str());

@@ -52,7 +52,7 @@ pub fn complete(config: &mut Json, machine: &Machine, problems: &mut Problems) {
         let message = format!("disabled_plugins has {plugin}, which kubelet needs; take it out");
         problems.error(&place, message);
     }
-    if machine.containerd_major >= 2 {
+    if machine.containerd_version.0 >= 2 {
         modernise(config);
     }
     if machine.nvidia_runtime && get(config, &runtime(NVIDIA, &[])).is_null() {

@@ -36,6 +36,17 @@ fn document() -> impl Strategy<Value = Json> {
     })
 }
 
+fn machine(major: u32) -> Machine {
+    Machine {
+        kubelet_minor: 34,
+        containerd_version: (major, 1, 0),
+        vcpus: 4,
+        memory_mib: None,
+        nvidia_runtime: true,
+        nvidia_device: true,
+    }
+}
+
 /// The planned `config.toml` and its record, unless the input is refused.
 fn plan(toml: &Json, major: u32, disk: &Disk, edits: Edits) -> Option<ContainerdConfig> {
     let mut spec = Spec::default();
@@ -43,14 +54,7 @@ fn plan(toml: &Json, major: u32, disk: &Disk, edits: Edits) -> Option<Containerd
     spec.containerd
         .configs
         .push(At::new(table, &Place::default()));
-    let machine = Machine {
-        kubelet_minor: 34,
-        containerd_major: major,
-        vcpus: 4,
-        memory_mib: None,
-        nvidia_runtime: true,
-        nvidia_device: true,
-    };
+    let machine = machine(major);
     let (mut plan, mut problems) = (Plan::default(), Problems::default());
     let sources = Sources {
         spec: &spec,
@@ -122,7 +126,9 @@ fn mirrors_keep_their_order_and_their_tls_as_hosts() {
         "configs": {"z.example": {"tls": {"cert_file": "/c", "key_file": "/k"}}, "../up": {"tls": {}}},
     }}}});
     let mut problems = Problems::default();
-    let files = registry::reconcile(&mut config, 2, false, &mut problems);
+    let files = registry::reconcile(&mut config, &machine(2), false, &mut problems);
+    let folders = &config["plugins"][IMAGES]["registry"]["config_path"];
+    assert!(folders.as_str().unwrap().starts_with(REGISTRY_FOLDERS));
     assert!(
         problems.0[0]
             .message

@@ -51,6 +51,13 @@ CALL",
         ..PLAIN
     },
     Shape {
+        name: "layers kept for a peer-to-peer mirror, which needs certs.d",
+        needs_containerd_2: true,
+        script: "CALL\nsed -i 's/layers = true/layers = false/' FILE",
+        expect: &["discard_unpacked_layers=false", "use_local_image_pull=true"],
+        ..PLAIN
+    },
+    Shape {
         name: "a mirror in NodeConfig",
         toml: Some("[CRI.registry.mirrors.'docker.io']\nendpoint = ['https://mirror.example']"),
         expect: &["docker.io.endpoint=[\"https://mirror.example\"]", "registry.config_path="],

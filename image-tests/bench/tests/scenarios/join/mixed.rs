@@ -68,7 +68,8 @@ async fn outlast_a_reboot(containerd: u8) -> Result<()> {
         "#!/bin/bash -e\ncat >/etc/containerd/config.d/mirror.toml <<END
 [{registry}.mirrors.'images.example']\nendpoint = ['{url}']
 [{registry}.configs.'{host}'.tls]\nca_file = '/etc/kubernetes/pki/ca.crt'
-[{registry}.configs.'{host}'.auth]\nusername = 'reader'\npassword = 'secret'\nEND\n{call}"
+[{registry}.configs.'{host}'.auth]\nusername = 'reader'\npassword = 'secret'
+[plugins.'io.containerd.grpc.v1.cri'.containerd]\ndiscard_unpacked_layers = false\nEND\n{call}"
     );
     let config = bench.node_config() + "  kubelet: {flags: [--node-labels=pool=training]}";
     node.boot(mime(&[
