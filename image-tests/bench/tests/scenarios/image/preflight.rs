@@ -92,6 +92,12 @@ async fn credentials_and_the_region_are_found_as_the_aws_cli_finds_them() -> Res
         "{output:?}"
     );
     assert!(call.access_key_id.starts_with("ASIA") && !factory.cargo_ran());
+
+    // It also gets the profile's trusted roots.
+    let config = config.replace("[default]", "[default]\nca_bundle = /no/such/roots.pem");
+    factory.write(".aws/config", &config)?;
+    let output = factory.make_ami(&arguments, region, &json!({})).await?;
+    assert!(output.stdout.contains("/no/such/roots.pem"), "{output:?}");
     Ok(())
 }
 
@@ -116,12 +122,9 @@ async fn a_bad_variable_or_source_ami_stops_the_build_before_cargo_starts() -> R
     ] {
         assert!(printed.contains(cause), "{cause}: {printed}");
     }
-    let impossible = json!({"share_with": ["444455556666"], "extra_scripts": ["/no/such/script"]});
-    let printed = factory
-        .refuses(&[], KEYS, impossible, "default KMS key")
-        .await?;
-    assert!(printed.contains("/no/such/script"), "{printed}");
     for (variables, cause) in [
+        (json!({"share_with": ["444455556666"]}), "default KMS key"),
+        (json!({"extra_scripts": ["/no/such"]}), "/no/such"),
         (
             json!({"kubernetes_verison": "1.33"}),
             "does not exist: kubernetes_verison",
@@ -171,6 +174,17 @@ async fn a_bad_variable_or_source_ami_stops_the_build_before_cargo_starts() -> R
             future,
             "/1.99/amazon-linux-2023/arm64/",
         )
+        .await?;
+
+    let groups = json!({"security_group_ids": ["sg-0123456789abcdef0"]});
+    factory
+        .refuses(&["ARCH=x86_64"], KEYS, groups, "check security_group_ids")
+        .await?;
+    factory
+        .aws
+        .on("DescribeVpcs", |call| Reply::xml(call, "<vpcSet/>"));
+    factory
+        .refuses(&["ARCH=x86_64"], KEYS, json!({}), "no default VPC")
         .await?;
 
     for (name, gib, cause) in [
