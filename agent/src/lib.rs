@@ -19,6 +19,7 @@ mod merge;
 mod proxy;
 mod retry;
 mod settings;
+mod text;
 mod watch;
 
 pub use cli::main;

@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use super::facts::Instance;
 use super::input::encoding::SIZE_LIMIT;
-use super::input::script;
 use super::input::user_data::{self, Bare, Parts};
 use super::problem::{Place, Problem, Problems, Text};
 use super::saved::{self, Saved};
+use super::validate;
 use crate::host::{Root, cloud_init};
 
 pub struct UserData {
@@ -66,15 +66,14 @@ impl UserData {
         };
         let scripts = || parts.foreign.iter().map(|part| &part.text);
         let mentions = |words: &str| scripts().any(|text| text.body.contains(words));
-        let calls_bootstrap =
-            scripts().any(|text| !script::calls(text, &mut Problems::default()).is_empty());
+        let joins = validate::scripted_joins(&parts);
         Self {
             digest: saved::digest(bytes),
             is_empty: bytes.trim_ascii().is_empty(),
             is_all_ours: parts.foreign.is_empty() && problems.0.is_empty(),
             mentions_bootstrap: mentions("/etc/eks/bootstrap.sh"),
-            calls_bootstrap,
-            joins_by_script: calls_bootstrap
+            calls_bootstrap: joins.iter().any(|join| join.call.is_some()),
+            joins_by_script: !joins.is_empty()
                 || mentions("nodeadm init")
                 || mentions("gpu-node-agent init"),
             node_configs: parts.node_configs,

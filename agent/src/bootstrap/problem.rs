@@ -83,7 +83,7 @@ impl fmt::Display for Place {
 }
 
 /// A value and the place where the user gave it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct At<T> {
     pub value: T,
     pub place: Place,
@@ -175,6 +175,14 @@ pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         .map(|name| (strsim::jaro_winkler(&given, &name.to_lowercase()), name));
     let (score, name) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
     (score > 0.8).then_some(name)
+}
+
+/// For a character that only looks like a space, which `reader` does not take for one.
+pub fn odd_space(c: char, reader: &str) -> String {
+    let code = u32::from(c);
+    format!(
+        "this line has a no-break space or its like (U+{code:04X}), which {reader} does not read as a space; replace every one with a plain space"
+    )
 }
 
 /// The user's text in quotes, cut to a length that fits in a message.

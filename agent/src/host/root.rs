@@ -102,10 +102,13 @@ impl Root {
 
     /// Up to 1 MiB of text, or `None` if there is no such file.
     pub fn read_text(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
-        let content = self.read(&path, TEXT_LIMIT)?.map(String::from_utf8);
-        content
-            .transpose()
-            .with_context(|| format!("{} is not UTF-8 text", self.path(path).display()))
+        let Some(content) = self.read(&path, TEXT_LIMIT)? else {
+            return Ok(None);
+        };
+        match crate::text::decode(&content) {
+            (text, false) => Ok(Some(text.into_owned())),
+            (_, true) => bail!("{} is not UTF-8 text", self.path(path).display()),
+        }
     }
 
     /// A link's target, or `None` if the path is absent or no link.

@@ -7,20 +7,19 @@ use serde_json::Value as Json;
 use toml::Table;
 use toml::de::DeTable;
 
-use super::Settings;
+use super::{Settings, reasons};
 use crate::error::invalid;
 use crate::merge::merge_toml;
 
 #[derive(Clone, Default)]
 pub struct Layer {
     table: Table,
-    unknown_keys: Vec<String>,
+    unknown_names: Vec<String>,
 }
 
 impl Layer {
     /// `origin` names the source in messages, and `first_line` is where `text` starts in it.
     pub fn parse(origin: &str, first_line: usize, text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
         let place = |offset: usize| {
             let line = first_line
                 + text
@@ -39,6 +38,14 @@ impl Layer {
             )
         };
         let document = DeTable::parse(text).map_err(refuse)?;
+        let table: Table = text.parse().map_err(refuse)?;
+        // In a comment it does no harm.
+        if table.to_string().contains(char::REPLACEMENT_CHARACTER) {
+            let place = place(text.rfind(char::REPLACEMENT_CHARACTER).unwrap_or(0));
+            return Err(invalid!(
+                "{place}: this is not UTF-8 text; save it as UTF-8"
+            ));
+        }
         let mut ignored = Vec::new();
         let _: Settings =
             serde_ignored::deserialize(toml::Deserializer::from(document.clone()), |path| {
@@ -55,21 +62,28 @@ impl Layer {
                 place(offset_of(document.get_ref(), key))
             )
         });
+        let unknown_reasons = ignored_reasons(document.get_ref()).filter_map(|(offset, given)| {
+            let nearest = Some(reasons::nearest(given)).filter(|nearest| nearest != given)?;
+            Some(format!(
+                "{}: unknown reason {given:.100?} in `health.ignore`; the nearest is `{nearest}`",
+                place(offset)
+            ))
+        });
         Ok(Self {
-            unknown_keys: unknown_keys.collect(),
-            table: text.parse().map_err(refuse)?,
+            unknown_names: unknown_keys.chain(unknown_reasons).collect(),
+            table,
         })
     }
 
-    /// One message for each key that means nothing to this version.
-    pub fn unknown_keys(&self) -> &[String] {
-        &self.unknown_keys
+    /// One message for each key or health reason that means nothing to this version.
+    pub fn unknown_names(&self) -> &[String] {
+        &self.unknown_names
     }
 
     /// Tables merge by key; any other value of `later` replaces ours.
     pub fn merge(&mut self, later: &Self) {
         merge_toml(&mut self.table, &later.table);
-        self.unknown_keys.extend_from_slice(&later.unknown_keys);
+        self.unknown_names.extend_from_slice(&later.unknown_names);
     }
 
     pub(super) fn settings(self) -> Result<Settings> {
@@ -98,6 +112,15 @@ fn offset_of(table: &DeTable<'_>, key: &str) -> usize {
             .as_table()
             .map_or(0, |table| offset_of(table, rest)),
     )
+}
+
+/// Each item of `health.ignore`, with where it stands in the text.
+fn ignored_reasons<'a>(table: &'a DeTable<'_>) -> impl Iterator<Item = (usize, &'a str)> {
+    let list = table
+        .get("health")
+        .and_then(|health| health.get_ref().get("ignore")?.get_ref().as_array());
+    let items = list.into_iter().flatten();
+    items.filter_map(|item| Some((item.span().start, item.get_ref().as_str()?)))
 }
 
 /// Every section and every `section.key`.
@@ -145,7 +168,7 @@ mod tests {
     #[test]
     fn a_later_layer_replaces_only_its_own_keys() {
         let mut merged = layer("[notices]\nspot = 'cordon'\nrebalance = 'drain'");
-        merged.merge(&layer("\u{feff}[notices]\r\nspot = 'ignore'\r\n"));
+        merged.merge(&layer("[notices]\r\nspot = 'ignore'\r\n"));
         let notices = Layer::parse("again", 1, &merged.to_string())
             .unwrap()
             .settings()
@@ -160,11 +183,22 @@ mod tests {
     #[test]
     fn an_unknown_key_gets_its_line_and_the_nearest_name() {
         assert_eq!(
-            layer("max_seconds = 5\n[notices]\n\nrebalence = 'drain'\n[zzz]").unknown_keys(),
+            layer("max_seconds = 5\n[notices]\n\nrebalence = 'drain'\n[zzz]").unknown_names(),
             [
                 "a.toml, line 1: unknown setting `max_seconds`; did you mean `drain.max_seconds`?",
                 "a.toml, line 4: unknown setting `notices.rebalence`; did you mean `notices.rebalance`?",
                 "a.toml, line 5: unknown setting `zzz`; remove it",
+            ]
+        );
+    }
+
+    #[test]
+    fn an_unknown_reason_gets_its_line_and_the_nearest_reason() {
+        let text = "[health]\nignore = [\n'NvidiaXID63Error',\n'GpuLots',\n'GpuLost',\n]";
+        assert_eq!(
+            layer(text).unknown_names(),
+            [
+                "a.toml, line 4: unknown reason \"GpuLots\" in `health.ignore`; the nearest is `GpuLost`"
             ]
         );
     }

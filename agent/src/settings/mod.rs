@@ -5,6 +5,7 @@ pub mod health;
 pub mod interruption;
 pub mod join;
 mod layer;
+mod reasons;
 mod seconds;
 
 use anyhow::Result;
@@ -15,9 +16,11 @@ pub use seconds::Seconds;
 
 use crate::error::invalid;
 use crate::host::Root;
+use crate::text;
 
 pub const MAIN_FILE: &str = "/etc/gpu-node-agent/config.toml";
-const DROP_INS: &str = "/etc/gpu-node-agent/config.d";
+pub const DROP_INS: &str = "/etc/gpu-node-agent/config.d";
+const FILE_LIMIT: u64 = 1 << 20;
 pub const USER_DATA_TYPE: &str = "application/gpu-node-agent+toml";
 /// Where each boot leaves the user-data part for the commands that run later.
 pub const USER_DATA_FILE: &str = "/run/gpu-node-agent/user-data.toml";
@@ -49,7 +52,7 @@ impl Settings {
         Self::load_with(root, read_layer(root, USER_DATA_FILE)?.as_ref())
     }
 
-    /// The files' settings, with `user_data` over them. Unknown keys are warnings.
+    /// The files' settings, with `user_data` over them. Unknown names are warnings.
     pub fn load_with(root: &Root, user_data: Option<&Layer>) -> Result<Self> {
         let drop_ins = root.list(DROP_INS)?.into_iter();
         let drop_ins = drop_ins.filter(|name| name.ends_with(".toml") && !name.starts_with('.'));
@@ -64,7 +67,7 @@ impl Settings {
         if let Some(layer) = user_data {
             merged.merge(layer);
         }
-        for problem in merged.unknown_keys() {
+        for problem in merged.unknown_names() {
             tracing::warn!(problem, "ignoring an unknown setting");
         }
         merged.settings()
@@ -72,10 +75,12 @@ impl Settings {
 }
 
 fn read_layer(root: &Root, path: &str) -> Result<Option<Layer>> {
-    let text = root
-        .read_text(path)
+    let bytes = root
+        .read(path, FILE_LIMIT)
         .map_err(|error| invalid!("{error:#}"))?;
-    text.map(|text| Layer::parse(path, 1, &text)).transpose()
+    bytes
+        .map(|bytes| Layer::parse(path, 1, &text::tidy(&bytes)))
+        .transpose()
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::bootstrap::problem::{At, Place, Problems, nearest, quoted};
+use crate::text::with_plain_spaces;
 
 /// Stands for a value that only a shell could work out, in a script under `validate`.
 pub const UNKNOWN: char = '\u{fffc}';
@@ -112,7 +113,7 @@ impl Call {
         values.extend(cluster_name(loose, problems).map(|name| (CLUSTER_NAME.to_owned(), name)));
         // A script with CRLF line ends leaves a CR on each line's last word.
         for given in values.values_mut() {
-            given.value = given.value.trim().to_owned();
+            given.value = with_plain_spaces(given.value.trim());
         }
         values.retain(|_, given| !given.value.is_empty());
         Self(values)

@@ -6,11 +6,13 @@ use base64::Engine;
 use base64::engine::DecodePaddingMode;
 use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
 
+use crate::text;
+pub use crate::text::tidy;
+
 /// The most that one input may be, or expand to.
 pub const SIZE_LIMIT: usize = 1 << 20;
 const LAYER_LIMIT: usize = 6;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Ignores white space and missing padding.
 pub fn base64(text: &[u8]) -> Option<Vec<u8>> {
@@ -27,7 +29,7 @@ pub fn base64(text: &[u8]) -> Option<Vec<u8>> {
 /// word is valid base64, so the result decides.
 pub fn readable_base64(bytes: &[u8]) -> Option<Vec<u8>> {
     base64(bytes).filter(|inner| {
-        let text = !inner.is_empty() && str::from_utf8(inner).is_ok();
+        let text = !inner.is_empty() && !text::decode(inner).1;
         text || inner.starts_with(GZIP_MAGIC) || inner.len() > 64
     })
 }
@@ -51,7 +53,7 @@ pub fn decode(bytes: &[u8], allowance: &mut usize) -> Result<(Vec<u8>, bool), St
     ))
 }
 
-fn gunzip(bytes: &[u8], allowance: &mut usize) -> Result<Vec<u8>, String> {
+pub fn gunzip(bytes: &[u8], allowance: &mut usize) -> Result<Vec<u8>, String> {
     let mut inner = Vec::new();
     let result = flate2::read::GzDecoder::new(bytes)
         .take(*allowance as u64 + 1)
@@ -65,38 +67,10 @@ fn gunzip(bytes: &[u8], allowance: &mut usize) -> Result<Vec<u8>, String> {
     }
 }
 
-/// Windows PowerShell writes UTF-16 unless told otherwise.
+/// Marked text becomes plain UTF-8. Other bytes stay as they are, since a part of MIME may be binary.
 fn without_byte_order_mark(bytes: Vec<u8>) -> Vec<u8> {
-    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
-        other => {
-            return other
-                .strip_prefix(BYTE_ORDER_MARK)
-                .unwrap_or(other)
-                .to_vec();
-        }
-    };
-    let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units).into_bytes()
-}
-
-/// Text with LF line ends and without the margin of an indented heredoc.
-/// Every line keeps its number.
-pub fn tidy(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
-    let separator = if text.contains('\n') { '\n' } else { '\r' };
-    let lines = || {
-        text.split_terminator(separator)
-            .map(|line| line.trim_end_matches('\r').trim_start_matches('\u{feff}'))
-    };
-    let indent = |line: &str| line.len() - line.trim_start_matches([' ', '\t']).len();
-    let margin = lines()
-        .filter(|line| !line.trim().is_empty() && !line.trim_start().starts_with('#'))
-        .map(indent)
-        .min()
-        .unwrap_or(0);
-    lines()
-        .flat_map(|line| [&line[margin.min(indent(line))..], "\n"])
-        .collect()
+    match encoding_rs::Encoding::for_bom(&bytes) {
+        Some(_) => text::decode(&bytes).0.into_owned().into_bytes(),
+        None => bytes,
+    }
 }

@@ -1,8 +1,11 @@
 //! Reads what users write, in all its forms. Nothing here judges the values.
 
 pub mod call;
+pub mod cloud_config;
 pub mod encoding;
-pub mod script;
+pub mod sed;
+pub mod shell;
+pub mod traced;
 pub mod user_data;
 pub mod yaml;
 

@@ -4,6 +4,7 @@
 use super::encoding::{self, SIZE_LIMIT};
 use crate::bootstrap::problem::{Place, Problems, Text};
 use crate::settings::USER_DATA_TYPE;
+use crate::text::{decode, with_plain_line_ends, with_plain_spaces};
 
 pub const NODE_CONFIG_TYPE: &str = "application/node.eks.aws";
 const NESTING_LIMIT: usize = 8;
@@ -18,7 +19,12 @@ pub struct Parts {
 
 #[derive(Debug)]
 pub struct Foreign {
+    /// With its indentation and its spaces as they are, since no other tool forgives them.
     pub text: Text,
+    /// Empty without MIME.
+    pub media_type: String,
+    /// Whether a header tells cloud-init how to merge the part.
+    pub merges: bool,
     /// The first line that is not blank, as it was written.
     pub opening: String,
 }
@@ -86,6 +92,7 @@ impl<'a> Span<'a> {
 struct Headers {
     content_type: String,
     transfer_encoding: String,
+    merges: bool,
 }
 
 /// The headers and the body. They end at a blank line, or where that was forgotten.
@@ -93,7 +100,7 @@ fn split_headers(span: Span<'_>) -> (Headers, Span<'_>) {
     let mut fields: Vec<(String, String)> = Vec::new();
     let mut taken = 0;
     for line in span.lines() {
-        let line = String::from_utf8_lossy(line);
+        let line = with_plain_spaces(&decode(line).0);
         let trimmed = line.trim();
         if trimmed.is_empty() {
             taken += 1;
@@ -125,8 +132,13 @@ fn split_headers(span: Span<'_>) -> (Headers, Span<'_>) {
         transfer_encoding: field("content-transfer-encoding")
             .map(|field| field.1.to_ascii_lowercase())
             .unwrap_or_default(),
+        merges: field("merge-type").or(field("x-merge-type")).is_some(),
     };
     (headers, span.after(taken))
+}
+
+pub fn runs_as_script(media_type: &str) -> bool {
+    media_type.contains("shellscript") || media_type == "text/cloud-boothook"
 }
 
 fn is_cloud_inits(text: &str) -> bool {
@@ -137,7 +149,7 @@ fn is_cloud_inits(text: &str) -> bool {
 /// Whether the text is a NodeConfig, rather than a script that writes one.
 fn resembles_node_config(text: &str) -> bool {
     let opening = text.trim_start();
-    if opening.starts_with("#!") {
+    if opening.starts_with("#!") || opening.starts_with("#cloud-boothook") {
         false
     } else if is_cloud_inits(text) {
         let mut lines = text.lines();
@@ -179,11 +191,11 @@ impl Unpacker<'_> {
         if bare == Bare::NodeConfig && !is_script || resembles_node_config(&text.body) {
             // Both of us read a NodeConfig that stands under cloud-init's heading.
             if is_cloud_inits(&text.body) {
-                self.keep_foreign(span);
+                self.keep_foreign(span, "", false);
             }
             self.parts.node_configs.push(text);
         } else {
-            self.keep_foreign(span);
+            self.keep_foreign(span, "", false);
         }
     }
 
@@ -225,7 +237,7 @@ impl Unpacker<'_> {
             USER_DATA_TYPE => self.parts.settings.push(body.text()),
             _ => {
                 self.doubt_type(span, media_type, &body.text().body);
-                self.keep_foreign(body);
+                self.keep_foreign(body, media_type, headers.merges);
             }
         }
     }
@@ -233,7 +245,7 @@ impl Unpacker<'_> {
     fn doubt_type(&mut self, span: Span<'_>, media_type: &str, body: &str) {
         let meant = if strsim::damerau_levenshtein(media_type, USER_DATA_TYPE) <= 5 {
             USER_DATA_TYPE
-        } else if resembles_node_config(body) && !media_type.contains("shellscript") {
+        } else if resembles_node_config(body) && !runs_as_script(media_type) {
             NODE_CONFIG_TYPE
         } else {
             return;
@@ -249,18 +261,18 @@ impl Unpacker<'_> {
         let (mut offset, mut open) = (0, false);
         for (index, line) in body.lines().enumerate() {
             offset += line.len();
-            match line.trim_ascii().strip_prefix(delimiter.as_bytes()) {
+            match decode(line).0.trim().strip_prefix(&delimiter) {
                 // Parts after a closing boundary come from pasting two documents together.
-                Some(b"") if !open && !parts.is_empty() => {
+                Some("") if !open && !parts.is_empty() => {
                     let message = "this part follows the closing boundary and is ignored; move that to the end";
                     self.problems.suspect(&body.after(index).place(), message);
                     break;
                 }
-                Some(b"") if !boundary.is_empty() => {
+                Some("") if !boundary.is_empty() => {
                     parts.push((body.first_line + index + 1, offset..offset));
                     open = true;
                 }
-                Some(b"--") => open = false,
+                Some("--") => open = false,
                 _ => {
                     if let Some((_, range)) = parts.last_mut().filter(|_| open) {
                         range.end = offset;
@@ -275,7 +287,7 @@ impl Unpacker<'_> {
                     "no line holds the boundary `{delimiter}`; make the header and the boundary lines agree"
                 ),
             };
-            let content = String::from_utf8_lossy(body.bytes).to_lowercase();
+            let content = decode(body.bytes).0.to_lowercase();
             if content.contains(NODE_CONFIG_TYPE) || content.contains(USER_DATA_TYPE) {
                 self.problems.error(&whole.place(), message);
             } else {
@@ -296,12 +308,17 @@ impl Unpacker<'_> {
         }
     }
 
-    fn keep_foreign(&mut self, span: Span<'_>) {
+    fn keep_foreign(&mut self, span: Span<'_>, media_type: &str, merges: bool) {
         let opening = span.lines().find(|line| !line.trim_ascii().is_empty());
         if let Some(opening) = opening {
             self.parts.foreign.push(Foreign {
-                text: span.text(),
-                opening: String::from_utf8_lossy(opening).into_owned(),
+                text: Text {
+                    body: with_plain_line_ends(&decode(span.bytes).0),
+                    ..span.text()
+                },
+                media_type: media_type.to_owned(),
+                merges,
+                opening: decode(opening).0.into_owned(),
             });
         }
     }

@@ -56,6 +56,15 @@ fn every_form_of_user_data_gives_the_same_files() {
             "UTF-16",
             utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         ),
+        (
+            "big-endian UTF-16 in base64",
+            BASE64_STANDARD
+                .encode(Vec::from_iter(
+                    utf16.encode_utf16().flat_map(u16::to_be_bytes),
+                ))
+                .into(),
+        ),
+        ("no-break spaces", multipart.replace(' ', "\u{a0}").into()),
         ("blank first lines", format!("\n  \n{multipart}").into()),
         ("indented", indent(&multipart, "    ").into()),
         ("indented by tabs", indent(&multipart, "\t").into()),
@@ -158,7 +167,7 @@ fn every_spelling_of_a_call_gives_the_same_files() {
     let node = g4dn();
     let wrapped = format!("--b64-cluster-ca={}\n{}", &ca()[..76], &ca()[76..]);
     let endpoint = format!("--apiserver-endpoint={ENDPOINT}/");
-    let extra = "--kubelet-extra-args=\n  --v=4 \\\n  --node-labels=\\\"a=b\\\"\n";
+    let extra = "--kubelet-extra-args=\n \u{a0}--v=4 \\\n  --node-labels=\\\"a=b\\\"\n";
     let unknown = [
         "--colour",
         "red",
@@ -178,6 +187,56 @@ fn every_spelling_of_a_call_gives_the_same_files() {
         .says("unknown flag \"--colour\"")
         .says("--enable-docker-bridge is obsolete");
     assert!(output(&node) == output(&reference));
+}
+
+#[test]
+fn files_on_the_node_may_be_saved_in_any_way() {
+    let files = [
+        (
+            "/etc/gpu-node-agent/config.d/a.toml",
+            "[bootstrap]\nprefix_delegation = true\n".to_owned(),
+        ),
+        ("/etc/eks/nodeadm.d/a.yaml", fragment(MORE)),
+        (
+            "/etc/containerd/config.d/a.toml",
+            "oom_score = -7\n".to_owned(),
+        ),
+    ];
+    let joined = |save: fn(&str) -> Vec<u8>| {
+        let node = g4dn();
+        for (path, text) in &files {
+            node.write(path, save(text));
+        }
+        bootstrap(&node, &[]).exits(0);
+        let kubelet = Kubelet::of(&node);
+        assert_eq!(kubelet.labels["team"], "ml");
+        assert_eq!(kubelet.config["maxPods"], 110);
+        assert!(
+            node.read("/etc/containerd/config.toml")
+                .contains("oom_score = -7")
+        );
+    };
+    joined(|text| {
+        format!("\u{feff}{text}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect()
+    });
+    joined(|text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into());
+    joined(|text| text.replace(' ', "\u{a0}").into());
+    joined(|text| [b"# caf\xe9\n", text.as_bytes()].concat());
+}
+
+#[test]
+fn a_setting_in_another_encoding_is_refused_and_not_misread() {
+    let node = g4dn();
+    node.write(
+        "/etc/gpu-node-agent/config.toml",
+        b"[lifecycle]\nlaunch_hooks = ['caf\xe9']\n",
+    );
+    refused(&node, "line 2: this is not UTF-8 text", || {
+        bootstrap(&node, &[])
+    });
 }
 
 #[test]
