@@ -64,18 +64,18 @@ impl UserData {
         } else {
             user_data::unpack("user data", bytes, Bare::ByContent, &mut problems)
         };
-        let scripts = || parts.foreign.iter().map(|part| &part.text);
-        let mentions = |words: &str| scripts().any(|text| text.body.contains(words));
+        let mut lines = parts.foreign.iter().flat_map(|part| part.text.body.lines());
+        let mentions_bootstrap = lines.any(|line| {
+            line.contains("/etc/eks/bootstrap.sh") && !line.trim_start().starts_with('#')
+        });
         let joins = validate::scripted_joins(&parts);
         Self {
             digest: saved::digest(bytes),
             is_empty: bytes.trim_ascii().is_empty(),
             is_all_ours: parts.foreign.is_empty() && problems.0.is_empty(),
-            mentions_bootstrap: mentions("/etc/eks/bootstrap.sh"),
+            mentions_bootstrap,
             calls_bootstrap: joins.iter().any(|join| join.call.is_some()),
-            joins_by_script: !joins.is_empty()
-                || mentions("nodeadm init")
-                || mentions("gpu-node-agent init"),
+            joins_by_script: !joins.is_empty(),
             node_configs: parts.node_configs,
             settings: parts.settings,
             problems: problems.0,

@@ -159,8 +159,7 @@ fn where_the_tags_cannot_help_the_error_says_why() {
 #[test]
 fn a_script_from_al2_keeps_its_files_and_hears_that_nothing_calls_bootstrap() {
     let node = image(member());
-    let script =
-        "#!/bin/bash\nsed -i '/^set -o errexit/a USE_MAX_PODS=false' /etc/eks/bootstrap.sh";
+    let script = "#!/bin/bash\n# Runs before nodeadm init\nsed -i '/^set -o errexit/a USE_MAX_PODS=false' /etc/eks/bootstrap.sh";
     node.metadata.set_user_data(mime(&[(SCRIPT, script)]));
     config_unit(&node)
         .exits(0)
