@@ -3,6 +3,7 @@
 mod accepted;
 mod containerd;
 mod mixed;
+mod published;
 
 use anyhow::Result;
 use bench::{Bench, Node, NodeSpec};
