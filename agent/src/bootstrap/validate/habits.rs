@@ -110,6 +110,7 @@ pub const NO_CALL: Habit = habit(
     &[],
     "Call `/etc/eks/bootstrap.sh` yourself, or give the values in a NodeConfig",
 );
+pub const NO_SHEBANG: Habit = habit(true, &[], "Start it with `#!/bin/bash`");
 
 const NODEADM_UNITS: Habit = habit(
     false,
@@ -130,7 +131,7 @@ pub const CONFIG_CHECK: Habit = habit(false, &[], "`gpu-node-agent validate`");
 pub const UNREAD_KUBELET_CONFIG: Habit = habit(false, &[], "`spec.kubelet.config`");
 
 /// In the order of the tables.
-const ALL: [&Habit; 19] = [
+const ALL: [&Habit; 20] = [
     &CALCULATOR,
     &POD_TABLE,
     &PATCH,
@@ -145,6 +146,7 @@ const ALL: [&Habit; 19] = [
     &AL2_UNITS,
     &AL2_TOOLS,
     &NO_CALL,
+    &NO_SHEBANG,
     &NODEADM_UNITS,
     &EARLY_WAIT,
     &NODEADM_CACHE,

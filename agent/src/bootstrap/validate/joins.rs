@@ -137,6 +137,7 @@ impl Judge<'_> {
         }
         if let Some(template) = &given.containerd_template {
             super::check_known(template, super::check_toml, self.problems);
+            self.pause_image(template);
         }
         if describe(self.user_data, &[]).missing.is_empty() {
             let message = "this call is a leftover beside a complete NodeConfig. The two are merged, \
@@ -170,6 +171,12 @@ impl Judge<'_> {
         true
     }
 
+    fn pause_image(&mut self, toml: &Traced) {
+        for found in habits::in_lines("containerd", toml, false) {
+            self.problems.warning(&found.place, found.message(""));
+        }
+    }
+
     /// Checks a NodeConfig's own values, whatever it lacks.
     fn alone(&mut self, source: Source) {
         self.build(None, &[source]);
@@ -201,9 +208,15 @@ impl Judge<'_> {
         let mut open = false;
         for source in sources {
             match source {
-                Source::UserData => inputs.node_configs.extend_from_slice(self.user_data),
+                Source::UserData => {
+                    self.user_data
+                        .iter()
+                        .for_each(|text| self.pause_image(&Traced::of(text)));
+                    inputs.node_configs.extend_from_slice(self.user_data);
+                }
                 Source::Unseen => open = true,
                 Source::File(path, content) => {
+                    self.pause_image(content);
                     open |= content.has_unknown_lines();
                     let content = content.with_unknown_lines_blank();
                     let body = encoding::tidy(content.body().as_bytes());

@@ -1,5 +1,6 @@
 //! What cloud-init does with its parts of the user data, and in which order.
 
+use super::habits;
 use super::rehearsal::{Record, Rehearsal};
 use crate::bootstrap::input::cloud_config::{self, CloudConfig};
 use crate::bootstrap::input::encoding::SIZE_LIMIT;
@@ -52,8 +53,17 @@ pub fn rehearse(parts: &Parts, problems: &mut Problems) -> Record {
             body = cloud_config::without_jinja(&body);
         }
         match kind(&part.media_type, body.body()) {
-            Kind::BootHook => hooks.push(body),
+            Kind::BootHook => {
+                // cloud-init removes the heading, and the white space after it.
+                let code = body
+                    .body()
+                    .trim_start()
+                    .trim_start_matches("#cloud-boothook");
+                require_shebang(code, &part.text, problems);
+                hooks.push(body);
+            }
             Kind::Script => {
+                require_shebang(body.body(), &part.text, problems);
                 if !is_template {
                     check_shebang(part, problems);
                 }
@@ -145,14 +155,21 @@ fn opening_place(text: &Text) -> Place {
     Place::within(text.clone()).down(blank_lines.count())
 }
 
+fn require_shebang(code: &str, text: &Text, problems: &mut Problems) {
+    let code = code.trim_start();
+    if !code.is_empty() && !code.starts_with("#!") {
+        let cause = "this has no shebang, so AL2023's cloud-init cannot run it";
+        let found = habits::NO_SHEBANG.at(&opening_place(text), cause);
+        problems.suspect(&found.place, found.message(""));
+    }
+}
+
 fn check_shebang(Foreign { text, opening, .. }: &Foreign, problems: &mut Problems) {
     let place = opening_place(text);
     if !opening.trim_start().starts_with("#!") {
-        problems.warning(
-            &place,
-            "this script does not start with a shebang; put `#!/bin/bash` on its first line",
-        );
-    } else if opening.ends_with("\r\n") {
+        return;
+    }
+    if opening.ends_with("\r\n") {
         problems.suspect(&place, "this shebang ends in CRLF, so Linux cannot run the script as it is; save it with LF line ends");
     } else if let Some(c) = opening.chars().find(|&c| is_odd_space(c)) {
         problems.error(&place, odd_space(c, "Linux"));

@@ -62,6 +62,10 @@ fn every_habit_in_the_guide_is_named_with_its_line_and_replacement() {
             )),
         ),
         (
+            7,
+            mime(&[("text/cloud-boothook", "sync"), (SCRIPT, &script(CALL))]),
+        ),
+        (
             8,
             beside_node_config("systemctl restart nodeadm-run.service"),
         ),
@@ -194,6 +198,14 @@ fn a_habit_is_found_however_it_is_spelt() {
             beside_node_config(&format!("{provider}\nnodeadm init")),
         ),
         (WARNING, 2, "private ECR", before_call(pause)),
+        (
+            WARNING,
+            12,
+            "private ECR",
+            node_config(
+                "containerd:\n  config: |\n    [plugins.cri]\n    sandbox_image = '1.dkr.ecr.us-west-2.amazonaws.com/pause'",
+            ),
+        ),
         (WARNING, 10, "After= cannot work", beside_node_config(unit)),
         (
             WARNING,

@@ -289,7 +289,7 @@ fn what_cloud_init_would_not_run_is_named() {
             "byte-order mark",
             format!("\u{feff}{}", script(CALL)),
         ),
-        (WARNING, 7, "shebang", mime(&[(SCRIPT, CALL)])),
+        (ERROR, 7, "no shebang", mime(&[(SCRIPT, CALL)])),
     ]);
 }
 

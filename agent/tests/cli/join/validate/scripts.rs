@@ -183,7 +183,12 @@ fn a_call_is_followed_through_variables_functions_and_files() {
         (ERROR, 2, words, script(&profile)),
         (ERROR, 7, words, script(&wrapped)),
         (ERROR, 4, words, script(&unit)),
-        (ERROR, 2, words, format!("#cloud-boothook\n{CALL} {flag}\n")),
+        (
+            ERROR,
+            3,
+            words,
+            format!("#cloud-boothook\n#!/bin/sh\n{CALL} {flag}\n"),
+        ),
     ]);
     finds_nothing([
         script(&format!("KUBELET_EXTRA_ARGS={taint}\n{CALL}")),
