@@ -27,7 +27,7 @@ build: rust ## Build target/release/gpu-node-agent, stripped
 	@[ "$(CARGO_TARGET_DIR)" -ef target ] || install -D "$(CARGO_TARGET_DIR)/release/gpu-node-agent" target/release/gpu-node-agent
 
 compile: rust
-	@[ -x "$(DEBUG)/gpu-node-agent" ] || echo "Compiling. The first build takes about five minutes on two cores."
+	@[ -x "$(DEBUG)/gpu-node-agent" ] || echo "Compiling. The first build takes about six minutes on two cores."
 	cargo build $(WORKSPACE) --all-targets
 
 lint: lint-rust lint-shell ## Run the formatters and linters

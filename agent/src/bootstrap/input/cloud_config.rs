@@ -145,7 +145,10 @@ impl Reader<'_> {
             merges: entries.contains_key("merge_how") || entries.contains_key("merge_type"),
             packages: packages
                 .iter()
-                .filter_map(Node::text)
+                .filter_map(|package| match &package.value {
+                    Value::List(name_and_version) => name_and_version.first()?.text(),
+                    _ => package.text(),
+                })
                 .map(str::to_owned)
                 .collect(),
         }

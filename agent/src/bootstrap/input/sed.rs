@@ -62,7 +62,8 @@ pub fn apply(script: &str, extended: bool, input: &Traced, place: &Place) -> Opt
                 _ if !chosen => continue,
                 Action::Substitute { pattern, .. } if !pattern.is_match(current) => continue,
                 Action::Substitute { pattern, with, all } => {
-                    if current.len() * with.len() > WORK_LIMIT {
+                    // Finding every match may take the square of the line's length.
+                    if current.len() * with.len().max(current.len() / 4) > WORK_LIMIT {
                         return None;
                     }
                     let fill = |found: &Captures| unescape(with, Some(found));

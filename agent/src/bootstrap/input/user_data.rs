@@ -27,6 +27,8 @@ pub struct Foreign {
     pub merges: bool,
     /// The first line that is not blank, as it was written.
     pub opening: String,
+    /// The first line that ends in CRLF, counted from zero. The last may be MIME's, and is left out.
+    pub crlf_line: Option<usize>,
 }
 
 /// What text without MIME headers is taken for.
@@ -311,7 +313,12 @@ impl Unpacker<'_> {
     fn keep_foreign(&mut self, span: Span<'_>, media_type: &str, merges: bool) {
         let opening = span.lines().find(|line| !line.trim_ascii().is_empty());
         if let Some(opening) = opening {
+            let mut lines = span
+                .bytes
+                .trim_ascii_end()
+                .split_inclusive(|&byte| byte == b'\n');
             self.parts.foreign.push(Foreign {
+                crlf_line: lines.position(|line| line.ends_with(b"\r\n")),
                 text: Text {
                     body: with_plain_line_ends(&decode(span.bytes).0),
                     ..span.text()

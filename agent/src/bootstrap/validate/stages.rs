@@ -164,13 +164,18 @@ fn require_shebang(code: &str, text: &Text, problems: &mut Problems) {
     }
 }
 
-fn check_shebang(Foreign { text, opening, .. }: &Foreign, problems: &mut Problems) {
+fn check_shebang(part: &Foreign, problems: &mut Problems) {
+    let Foreign { text, opening, .. } = part;
     let place = opening_place(text);
     if !opening.trim_start().starts_with("#!") {
         return;
     }
-    if opening.ends_with("\r\n") {
-        problems.suspect(&place, "this shebang ends in CRLF, so Linux cannot run the script as it is; save it with LF line ends");
+    if part.crlf_line == Some(0) {
+        problems.warning(&place, "this script has CRLF line ends, and runs only because cloud-init converts them; save it with LF");
+    } else if let Some(index) = part.crlf_line {
+        let message = "this line ends in CRLF, which bash reads as part of it, and cloud-init converts only \
+                       a script whose first line does too; save it with LF line ends";
+        problems.suspect(&Place::within(text.clone()).down(index), message);
     } else if let Some(c) = opening.chars().find(|&c| is_odd_space(c)) {
         problems.error(&place, odd_space(c, "Linux"));
     } else if !text.body.starts_with("#!") {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::words::ends_word;
-use super::{Ending, Node, Parsed, Parser, Redirect, Simple, unclosed};
+use super::{Ending, Node, Parsed, Parser, Simple, Word, unclosed};
 use crate::bootstrap::problem::{At, Place};
 use crate::text::is_odd_space;
 
@@ -254,7 +254,7 @@ impl Parser<'_> {
 
     fn for_loop(&mut self, place: &Place) -> Parsed<Vec<Node>> {
         self.blanks();
-        let mut items = Simple::default();
+        let mut items = Vec::new();
         let variable = match self.arithmetic() {
             true => None,
             false => self.word()?.map(|name| name.bare_start().to_owned()),
@@ -263,19 +263,19 @@ impl Parser<'_> {
         if self.keyword("in") {
             self.blanks();
             while let Some(word) = self.word()? {
-                items.redirects.push(Redirect::Other(word));
+                items.push(word);
                 self.blanks();
             }
         }
         self.take(";");
         self.blank_lines();
-        let body = self.loop_body(variable, Vec::new(), place)?;
-        Ok(vec![Node::Simple(items), body])
+        let variable = variable.map(|name| (name, items));
+        Ok(vec![self.loop_body(variable, Vec::new(), place)?])
     }
 
     fn loop_body(
         &mut self,
-        variable: Option<String>,
+        variable: Option<(String, Vec<Word>)>,
         condition: Vec<Node>,
         place: &Place,
     ) -> Parsed<Node> {

@@ -27,8 +27,8 @@ pub enum Node {
     /// What runs only under some condition.
     Maybe(Vec<Node>),
     Loop {
-        /// The one that `for` sets.
-        variable: Option<String>,
+        /// The one that `for` sets, and its values.
+        variable: Option<(String, Vec<Word>)>,
         condition: Vec<Node>,
         body: Vec<Node>,
     },

@@ -11,7 +11,7 @@ use crate::bootstrap::validate::habits;
 
 /// Programs that run the rest of their arguments: how many of their own come
 /// first, and the options that take a value.
-const WRAPPERS: [(&str, usize, &[&str]); 10] = [
+const WRAPPERS: [(&str, usize, &[&str]); 14] = [
     ("sudo", 0, &["-u", "-g"]),
     ("env", 0, &["-u"]),
     ("exec", 0, &[]),
@@ -20,6 +20,14 @@ const WRAPPERS: [(&str, usize, &[&str]); 10] = [
     ("command", 0, &[]),
     ("nice", 0, &["-n"]),
     ("timeout", 1, &["-s", "-k"]),
+    ("ionice", 0, &["-c", "-n"]),
+    ("setsid", 0, &[]),
+    ("stdbuf", 0, &["-o", "-e", "-i"]),
+    (
+        "systemd-run",
+        0,
+        &["-u", "--unit", "-p", "--property", "-E"],
+    ),
     ("flock", 1, &["-w"]),
     ("cloud-init-per", 2, &[]),
 ];
@@ -249,11 +257,18 @@ impl Rehearsal<'_> {
             }
             let arguments = call.arguments.iter().map(Argument::to_word).collect();
             let outer = self.shell.arguments.replace(arguments);
+            let guarded = self.shell.guarded;
             self.running.push(name.to_owned());
             let output = self.node(&body, call.input, call.context);
             self.running.pop();
             (self.shell.arguments, self.shell.ended) = (outer, false);
+            self.shell.guarded = guarded;
             return output;
+        }
+        let unknown = call.words().any(|word| word.contains(UNKNOWN));
+        if unknown && ["eval", ":"].contains(&name) || name == "printf" && call.has_option('v', "")
+        {
+            self.shell.forget_empty_variables();
         }
         match name {
             _ if DECLARATIONS.contains(&name) => self.declare(&call),
@@ -276,7 +291,10 @@ impl Rehearsal<'_> {
                     .map(|folder| self.resolve(folder.as_str()));
                 self.shell.folder = folder.or(Some(UNKNOWN.into()));
             }
-            "exit" | "return" => self.shell.ended = true,
+            "exit" | "return" => {
+                self.shell.ended = true;
+                self.shell.guarded |= call.words().all(|status| status == "0");
+            }
             "source" | "." => {
                 if let Some(path) = call.arguments.first() {
                     return self.run_file(path, &call, &call.arguments[1..], None);

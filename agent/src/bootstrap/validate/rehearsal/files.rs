@@ -61,7 +61,10 @@ impl Rehearsal<'_> {
     /// Whether the user data installs what the habit lacks.
     pub(super) fn supplies(&self, found: &Found) -> bool {
         found.cause.contains("docker")
-            && self.packages.iter().any(|name| name.starts_with("docker"))
+            && self
+                .packages
+                .iter()
+                .any(|name| name.starts_with("docker") || name.starts_with(UNKNOWN))
             || self.record.files.keys().any(|path| {
                 let name = path.rsplit('/').next().unwrap_or_default();
                 path.contains("bin/") && found.cause.ends_with(&format!("has no {name}"))
@@ -83,8 +86,10 @@ impl Rehearsal<'_> {
     pub(super) fn read(&mut self, path: &Argument, context: Context) -> Traced {
         let (place, path) = (&path.place, self.resolve(path.as_str()));
         if let Some(content) = self.record.files.get_mut(&path).map(File::take) {
-            self.spend(content.body().len());
-            return content;
+            return match self.spend(content.body().len() + content.lines().count() * 64) {
+                true => content,
+                false => Traced::unknown(place),
+            };
         }
         let unwritten = !self.has_node_config && self.record.joins.is_empty();
         let found =
@@ -272,7 +277,9 @@ impl Rehearsal<'_> {
 
         if call.has_option('i', "in-place") {
             for file in files {
-                self.edit(file, &Traced::at(&script, place), call.context, apply);
+                if self.spend(script.len() * 256 + 4096) {
+                    self.edit(file, &Traced::at(&script, place), call.context, apply);
+                }
             }
             return Traced::default();
         }
@@ -327,10 +334,24 @@ impl Rehearsal<'_> {
 
     /// For a program that brings files from elsewhere.
     pub(super) fn download(&mut self, call: &Invocation) {
-        for word in call
-            .operands()
-            .filter(|word| word.as_str().starts_with('/'))
-        {
+        let mut targets = call.values_of(&["-o", "--output", "--output-document"]);
+        if call.name() == "wget" {
+            targets.extend(call.values_of(&["-O"]));
+        }
+        targets.retain(|word| !word.as_str().starts_with(['/', '-']));
+        targets.extend(
+            call.operands()
+                .filter(|word| word.as_str().starts_with('/'))
+                .cloned(),
+        );
+        let keeps_name = call.name() == "wget" || call.has_option('O', "remote-name");
+        if targets.is_empty() && keeps_name {
+            let urls = call.operands().filter(|word| word.as_str().contains("://"));
+            let name =
+                |url: &Argument| Some(Argument::new(url.as_str().rsplit_once('/')?.1, &url.place));
+            targets.extend(urls.filter_map(name));
+        }
+        for word in &targets {
             let target = match self.resolve(word.as_str()) {
                 folder if folder == DROP_INS => {
                     Argument::new(&format!("{folder}/{UNKNOWN}"), &word.place)

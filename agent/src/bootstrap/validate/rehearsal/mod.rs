@@ -59,6 +59,8 @@ struct Shell {
     allexport: bool,
     /// After `exit` or `return`.
     ended: bool,
+    /// A branch may have left in good order, so what follows need not run.
+    guarded: bool,
 }
 
 /// What surrounds a command.
@@ -325,11 +327,11 @@ impl<'p> Rehearsal<'p> {
                     in_loop: true,
                     ..context
                 };
-                if let Some(name) = variable {
-                    self.shell.variables.remove(name);
-                }
                 self.nodes(condition, context);
-                self.maybe(body, context)
+                match variable {
+                    Some((name, items)) => self.for_each(name, items, body, context),
+                    None => self.maybe(body, context),
+                }
             }
             Node::Background(node) => self.subshell(
                 std::slice::from_ref(node),
@@ -382,7 +384,7 @@ impl<'p> Rehearsal<'p> {
     /// Reports a habit. It is an error if it surely loses a setting, or `fails` and ends the script.
     fn report(&mut self, found: &Found, fails: bool, context: Context) {
         let ends = fails && self.shell.errexit && !context.tested;
-        let sure = context.branch == 0 && !context.forgiven;
+        let sure = context.branch == 0 && !context.forgiven && !(fails && self.shell.guarded);
         let joined = self.has_node_config || !self.record.joins.is_empty();
         let consequence = match (ends, sure, joined) {
             (false, ..) => "",

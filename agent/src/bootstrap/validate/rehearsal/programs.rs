@@ -30,8 +30,11 @@ impl Rehearsal<'_> {
             }
             "tee" => {
                 let input = call.input.clone().unwrap_or(call.unknown_output());
+                let appends = call.has_option('a', "append");
                 for file in call.operands() {
-                    self.write(file, input.clone(), call.has_option('a', "append"), context);
+                    if self.spend(input.body().len()) {
+                        self.write(file, input.clone(), appends, context);
+                    }
                 }
                 return input;
             }
@@ -77,6 +80,11 @@ impl Rehearsal<'_> {
                 return call.unknown_output();
             }
             "nodeadm" | "gpu-node-agent" => return self.agent(&call),
+            "su" | "runuser" => {
+                if let Some(script) = call.values_of(&["-c", "--command"]).first() {
+                    return self.process(&script.text, None, Vec::new(), context);
+                }
+            }
             name if is_shell(name) => return self.shell_program(&call),
             _ => return self.other(&call),
         }
@@ -142,7 +150,7 @@ impl Rehearsal<'_> {
                 && call.name().contains("retry")
             {
                 return self.run_file(word, call, &call.arguments[index + 1..], Some(Vec::new()));
-            } else if word.as_str().starts_with('/') {
+            } else if word.as_str().starts_with('/') || self.shell.folder.is_some() {
                 self.read(word, call.context);
             }
         }
@@ -150,15 +158,18 @@ impl Rehearsal<'_> {
     }
 
     fn shell_program(&mut self, call: &Invocation) -> Traced {
-        let is_option =
-            |word: &&Argument| word.as_str().starts_with('-') || word.as_str() == "pipefail";
+        let names = ["allexport", "errexit", "nounset", "pipefail", "xtrace"];
+        let is_option = |word: &&Argument| {
+            word.as_str().starts_with(['-', '+']) || names.contains(&word.as_str())
+        };
         let count = call.arguments.iter().take_while(is_option).count();
         let (options, rest) = call.arguments.split_at(count);
         let options: Vec<_> = options.iter().map(Argument::as_str).collect();
         let has = |letter| {
             options
                 .iter()
-                .any(|word| !word.starts_with("--") && word.contains(letter))
+                .filter_map(|word| word.strip_prefix('-'))
+                .any(|word| !word.starts_with('-') && word.contains(letter))
         };
         let script = match rest.split_first() {
             Some((script, _)) if has('c') => script.text.clone(),
@@ -190,6 +201,9 @@ impl Rehearsal<'_> {
                     &file.place
                 },
             );
+        }
+        if options.is_none() && script.body().contains(UNKNOWN) {
+            self.shell.forget_empty_variables();
         }
         // An absent file runs nothing, and the image's own files of variables join nothing.
         let harmless = self.problems.0.len() > reported

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::{Context, Rehearsal, Shell};
 use crate::bootstrap::input::call::UNKNOWN;
-use crate::bootstrap::input::shell::{Piece, Word, is_name};
+use crate::bootstrap::input::shell::{Node, Piece, Word, is_name};
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::problem::{At, Place};
 
@@ -95,6 +95,11 @@ impl Shell {
         }
     }
 
+    /// After code that cannot be followed, which is what an empty variable was waiting for.
+    pub(super) fn forget_empty_variables(&mut self) {
+        self.variables.retain(|_, given| !given.value.is_empty());
+    }
+
     pub(super) fn environment(&self) -> BTreeMap<String, At<String>> {
         let exported = self
             .variables
@@ -107,6 +112,34 @@ impl Shell {
 }
 
 impl Rehearsal<'_> {
+    /// The body of `for`: once for each item that is a path, or else once with any value.
+    pub(super) fn for_each(
+        &mut self,
+        name: &str,
+        items: &[Word],
+        body: &[Node],
+        context: Context,
+    ) -> Traced {
+        let mut paths = Vec::new();
+        for item in items {
+            paths.extend(self.expand(item, true, context));
+        }
+        paths.retain(|item| item.as_str().starts_with('/') && !item.as_str().contains('*'));
+        self.previous = None;
+        let mut output = Traced::default();
+        for path in &paths {
+            self.shell
+                .variables
+                .insert(name.to_owned(), Rc::new(path.to_word()));
+            output = self.maybe(body, context);
+        }
+        self.shell.variables.remove(name);
+        match paths.is_empty() {
+            true => self.maybe(body, context),
+            false => output,
+        }
+    }
+
     /// As in a heredoc or an assignment, where nothing is split.
     pub(super) fn expand_whole(&mut self, word: &Word, context: Context) -> Argument {
         let mut all = self.expand(word, false, context);

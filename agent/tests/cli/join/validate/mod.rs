@@ -2,6 +2,7 @@
 
 mod cloud_config;
 mod habits;
+mod indirect;
 mod node_config;
 mod scripts;
 
@@ -115,7 +116,6 @@ fn each_mistake_is_found_on_its_line() {
             "maxPodsExpression fails",
             node_config("kubelet:\n  maxPodsExpression: enis * 2"),
         ),
-        (1, "CRLF", call("").replace('\n', "\r\n")),
         (
             4,
             "did you mean --use-max-pods?",

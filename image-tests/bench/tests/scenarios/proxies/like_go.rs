@@ -182,8 +182,9 @@ async fn each_way_to_write_a_proxy_gives_kubectls_route_and_credentials() -> Res
 #[tokio::test]
 async fn the_variables_and_the_kubeconfig_rank_as_for_kubectl() -> Result<()> {
     let judge = Judge::new().await?;
+    type Variables<'a> = &'a [(&'a str, &'a str)];
     #[rustfmt::skip]
-    let table: [(&[(&str, &str)], &str, Option<usize>); 10] = [
+    let table: [(Variables, &str, Option<usize>); 10] = [
         (&[("https_proxy", "<0>")], "", Some(0)),
         (&[("HTTPS_PROXY", "<0>"), ("https_proxy", "<1>")], "", Some(0)),
         (&[("HTTPS_PROXY", ""), ("https_proxy", "<1>")], "", Some(1)),
