@@ -19,6 +19,7 @@ pub async fn keep(
     loop {
         let marks = wanted.borrow_and_update().clone();
         let exists = view.borrow_and_update().is_some();
+        let mut appeared = view.clone();
         let apply = async {
             // A cordon does not wait for the watch to confirm that there is a Node.
             if exists || !marks.cordon.is_empty() {
@@ -31,17 +32,19 @@ pub async fn keep(
                         Err(error) if error.code() == Some(404) => {}
                         Err(error) => outage.failed(error),
                     }
-                    tokio::time::sleep(wait).await;
+                    // The Node's appearing ends a wait, never a request that may have been carried out.
+                    tokio::select! {
+                        () = tokio::time::sleep(wait) => {}
+                        Ok(_) = appeared.wait_for(Option::is_some), if !exists => return,
+                    }
                 }
             }
         };
         // A request is never abandoned for a change that it caused itself, or its log entry would be lost.
-        let mut appeared = view.clone();
         let mut redirected = wanted.clone();
         tokio::select! {
             () = apply => {}
             _ = redirected.wait_for(|new| new.cordon != marks.cordon) => continue,
-            _ = appeared.wait_for(Option::is_some), if !exists => continue,
         }
         let changed = tokio::select! {
             changed = wanted.changed() => changed,

@@ -126,8 +126,10 @@ fn a_hook_may_append_to_al2s_file_on_every_boot() {
 #[test]
 fn what_no_file_shows_any_more_does_not_keep_the_node_out() {
     let node = g4dn();
+    node.write("/etc/eks/containerd-version.txt", "1.7.27");
     bootstrap(&node, &[]).exits(0);
-    let kata = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.kata]\nruntime_type = 'a.b.v1'";
+    let kata =
+        "[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.kata]\nruntime_type = 'a.b.v1'";
     node.write("/opt/kata.toml", kata);
     node.write(
         CONFIG,
