@@ -36,6 +36,8 @@ pub fn every_call_is_allowed_and_no_more(state: &State) -> Result<()> {
                     && !allows(&relay, call, &format!("{queue}2"))
                     && !allows(&node, call, queue)
             }
+            // Only a managed node group's instance asks this, and these groups are not managed.
+            ("eks", "DescribeNodegroup") => !allows(&node, call, "*"),
             ("eks", _) => allows(&node, call, &cluster_arn()),
             ("ec2", "DescribeInstances") => allows(&node, call, "*") && allows(&relay, call, "*"),
             (_, action) if action.starts_with("Describe") => allows(&node, call, "*"),
@@ -108,7 +110,8 @@ fn allows(policy: &Value, action: &str, resource: &str) -> bool {
 }
 
 /// The agent names each call's IAM action for its errors. Counting the requests
-/// that it sends shows that no call goes without such a name.
+/// that it sends through the SDK shows that no call goes without such a name.
+/// Its calls to EC2 are made from that name.
 fn calls_in_source() -> Result<BTreeSet<String>> {
     let mut source = String::new();
     for path in rust_files(&repository().join("agent/src/aws"))? {
