@@ -11,6 +11,7 @@ pub mod image;
 pub mod installer;
 pub mod journal;
 pub mod notify;
+pub mod pages;
 mod root;
 pub mod state;
 pub mod system;

@@ -86,6 +86,7 @@ struct Daemon<'a> {
 
 /// Runs until it is asked to stop.
 pub async fn run(root: &Root, settings: &Settings) -> Result<()> {
+    crate::host::pages::release_startup_pages();
     let stop = notify::stop_request()?;
     let imds = Imds::from_env()?;
     if imds.is_disabled() {
