@@ -7,6 +7,7 @@
 
 mod beside;
 mod cluster;
+mod gateway;
 mod image;
 mod moto;
 mod node;
@@ -18,6 +19,7 @@ mod wait;
 
 pub use beside::Beside;
 pub use cluster::Bench;
+pub use gateway::{Gateway, Request, Treatment};
 pub use image::Image;
 pub use moto::Moto;
 pub use node::{Disk, Entry, Node, NodeSpec};

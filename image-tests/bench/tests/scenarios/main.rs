@@ -2,6 +2,7 @@
 
 mod diagnosis;
 mod faults;
+mod group;
 mod health;
 mod image;
 mod interruptions;

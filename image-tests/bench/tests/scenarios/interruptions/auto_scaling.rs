@@ -1,102 +1,16 @@
 //! Lifecycle hooks, against a stand-in for the group.
 
-use std::sync::{Arc, Mutex};
-
-use anyhow::{Result, ensure};
-use bench::{Bench, Beside, NodeSpec, wait_for};
+use anyhow::Result;
+use bench::{Bench, Beside, NodeSpec};
 use jiff::{SignedDuration, Timestamp};
 use nvml_stand_in::Machine;
 use serde_json::json;
-use stand_ins::{ALWAYS, Aws, Call, Fault, Reply};
+use stand_ins::{ALWAYS, Fault};
 
 use super::{protect, wait_log};
+use crate::group::{Group, HEARTBEAT, TARGET, wait_calls};
 
-const TARGET: &str = "meta-data/autoscaling/target-lifecycle-state";
 const SETTINGS: &str = "[lifecycle]\nlaunch_hooks = ['launch']\ntermination_hooks = ['leave']\n";
-const HEARTBEAT: &str = "RecordLifecycleActionHeartbeat";
-
-/// One instance in a group whose hooks hold it while its state ends in `:Wait`.
-#[derive(Clone, Default)]
-struct Group {
-    state: Arc<Mutex<String>>,
-    /// `HOOK RESULT STATE` for each hook that was completed.
-    completed: Arc<Mutex<Vec<String>>>,
-}
-
-impl Group {
-    fn new(aws: &Aws, state: &str, heartbeat_seconds: u32) -> Self {
-        let group = Self::default();
-        group.set(state);
-        let it = group.clone();
-        aws.on("DescribeAutoScalingInstances", move |call| {
-            let member = format!("<AutoScalingGroupName>gpus</AutoScalingGroupName><LifecycleState>{}</LifecycleState>", it.state.lock().unwrap());
-            Reply::xml(call, &format!("<AutoScalingInstances><member>{member}</member></AutoScalingInstances>"))
-        });
-        aws.on("DescribeLifecycleHooks", move |call| {
-            let hook = |name| format!("<member><LifecycleHookName>{name}</LifecycleHookName><HeartbeatTimeout>{heartbeat_seconds}</HeartbeatTimeout></member>");
-            Reply::xml(call, &format!("<LifecycleHooks>{}{}</LifecycleHooks>", hook("theirs"), hook("leave")))
-        });
-        let it = group.clone();
-        aws.on(HEARTBEAT, move |call| it.while_waiting(call, |_| ()));
-        let it = group.clone();
-        aws.on("CompleteLifecycleAction", move |call| {
-            it.while_waiting(call, |state| {
-                let (hook, result) = (
-                    call.param("LifecycleHookName"),
-                    call.param("LifecycleActionResult"),
-                );
-                it.completed
-                    .lock()
-                    .unwrap()
-                    .push(format!("{hook} {result} {state}"));
-                *state = state.replace(":Wait", ":Proceed");
-            })
-        });
-        group
-    }
-
-    fn while_waiting(&self, call: &Call, act: impl FnOnce(&mut String)) -> Reply {
-        let mut state = self.state.lock().unwrap();
-        if !state.ends_with(":Wait")
-            || call.param("AutoScalingGroupName") != "gpus"
-            || call.param("InstanceId").is_empty()
-        {
-            return Reply::error(
-                call,
-                400,
-                "ValidationError",
-                "No active Lifecycle Action found with instance ID",
-            );
-        }
-        act(&mut state);
-        Reply::xml(call, "")
-    }
-
-    fn set(&self, state: &str) {
-        *self.state.lock().unwrap() = state.into();
-    }
-
-    async fn wait_completed(&self, expected: &[&str]) -> Result<()> {
-        wait_for("the hooks", async || {
-            let completed = self.completed.lock().unwrap();
-            ensure!(*completed == expected, "{completed:?}");
-            Ok(())
-        })
-        .await
-    }
-}
-
-async fn wait_calls(aws: &Aws, action: &str, count: usize) -> Result<()> {
-    wait_for(action, async || {
-        let actions = aws.actions();
-        ensure!(
-            actions.iter().filter(|called| *called == action).count() >= count,
-            "{actions:?}"
-        );
-        Ok(())
-    })
-    .await
-}
 
 #[tokio::test]
 async fn a_termination_is_heartbeaten_and_completed_once_the_node_is_empty() -> Result<()> {

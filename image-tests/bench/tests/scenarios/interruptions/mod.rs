@@ -11,7 +11,7 @@ use bench::{Bench, Daemon, wait_for};
 use serde_json::json;
 
 /// Gives the running pod `app` a disruption budget that allows nothing.
-async fn protect(bench: &Bench, app: &str) -> Result<()> {
+pub async fn protect(bench: &Bench, app: &str) -> Result<()> {
     let budget = json!({
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",

@@ -1,18 +1,21 @@
 //! The agent under a root folder, with a node's identity on the real control
 //! plane. There is no kubelet, so the test says when a pod runs and when it has gone.
 
+mod node;
+mod pods;
+
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use kube::api::{DeleteParams, Patch};
+use anyhow::{Context, Result, ensure};
 use nvml_stand_in::Machine;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use stand_ins::{Aws, Instance, Metadata};
 
-use crate::{Bench, Daemon, Output, agent_binary, run, shell_pod, wait_for};
+use crate::{Bench, Daemon, Output, agent_binary, run, wait_for};
 
 pub struct Beside {
     pub bench: Bench,
@@ -62,6 +65,10 @@ impl Beside {
         let path = self.root.join(path);
         std::fs::create_dir_all(path.parent().unwrap())?;
         Ok(std::fs::write(path, text)?)
+    }
+
+    pub fn read(&self, path: &str) -> Result<String> {
+        std::fs::read_to_string(self.root.join(path)).with_context(|| format!("reading {path}"))
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -122,94 +129,29 @@ impl Beside {
         .await
     }
 
-    /// A running pod on this node.
-    pub async fn pod(&self, name: &str, annotations: Value) -> Result<()> {
-        let mut pod = shell_pod(name, "");
-        pod["metadata"]["annotations"] = annotations;
-        pod["spec"]["nodeName"] = json!(self.name);
-        pod["spec"]["terminationGracePeriodSeconds"] = json!(600);
-        pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
-        self.bench.create_pod(pod).await?;
-        let running = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
-        self.bench
-            .pods()
-            .patch_status(name, &Default::default(), &Patch::Merge(running))
-            .await?;
-        Ok(())
+    /// Has the kernel log an Xid for the GPU with this index.
+    pub fn xid(&self, gpu: u8, code: u32) -> Result<()> {
+        let path = self.root.join("dev/kmsg");
+        let sequence = std::fs::read_to_string(&path)?.lines().count() + 1;
+        let bus = 0x10 + gpu;
+        let record =
+            format!("4,{sequence},0,-;NVRM: Xid (PCI:0000:{bus:02x}:00): {code}, stand-in\n");
+        let mut log = std::fs::File::options().append(true).open(path)?;
+        Ok(log.write_all(record.as_bytes())?)
     }
 
-    pub async fn pod_object(&self, name: &str) -> Result<Value> {
-        Ok(json!(self.bench.pods().get(name).await?))
+    /// What a reporting command, such as `status`, prints as JSON.
+    pub async fn report(&self, command: &str) -> Result<Value> {
+        let output = self.run(&[command, "--output", "json"]).await?;
+        serde_json::from_str(&output.stdout).with_context(|| format!("{command}: {output:?}"))
     }
 
-    pub async fn is_stopping(&self, name: &str) -> Result<bool> {
-        Ok(self.pod_object(name).await?["metadata"]["deletionTimestamp"].is_string())
-    }
-
-    /// Waits until the pod is being deleted, and returns it.
-    pub async fn wait_stopping(&self, name: &str) -> Result<Value> {
-        self.wait_pod(name, "to be deleted", |pod| {
-            pod["metadata"]["deletionTimestamp"].is_string()
-        })
-        .await
-    }
-
-    pub async fn wait_pod(
-        &self,
-        name: &str,
-        what: &str,
-        holds: impl Fn(&Value) -> bool,
-    ) -> Result<Value> {
-        wait_for(&format!("the pod {name} {what}"), async || {
-            let pod = self.pod_object(name).await?;
-            ensure!(holds(&pod), "{}", pod["metadata"]["annotations"]);
-            Ok(pod)
-        })
-        .await
-    }
-
-    /// What kubelet does once a deleted pod's containers have ended.
-    pub async fn finish(&self, name: &str) -> Result<()> {
-        self.wait_stopping(name).await?;
-        Ok(self
-            .bench
-            .pods()
-            .delete(name, &DeleteParams::default().grace_period(0))
-            .await
-            .map(drop)?)
-    }
-
-    pub async fn is_cordoned(&self) -> Result<bool> {
-        let node = self.bench.nodes().get(&self.name).await?;
-        Ok(node.spec.and_then(|spec| spec.unschedulable) == Some(true))
-    }
-
-    pub async fn wait_cordoned(&self, wanted: bool) -> Result<()> {
-        wait_for(&format!("the cordon to be {wanted}"), async || {
-            ensure!(self.is_cordoned().await? == wanted);
-            Ok(())
-        })
-        .await
-    }
-
-    /// Waits for the `InterruptionPending` condition to have this reason and these words.
-    pub async fn wait_condition(&self, reason: &str, words: &str) -> Result<()> {
-        wait_for(&format!("the condition {reason}: {words}"), async || {
-            let conditions =
-                json!(self.bench.nodes().get(&self.name).await?.status)["conditions"].clone();
-            let ours = conditions
-                .as_array()
-                .into_iter()
-                .flatten()
-                .find(|it| it["type"] == "InterruptionPending");
-            let says = |it: &Value| {
-                it["reason"] == reason
-                    && it["message"]
-                        .as_str()
-                        .is_some_and(|text| text.contains(words))
-            };
-            ensure!(ours.is_some_and(says), "{ours:?}");
-            Ok(())
+    /// Waits until `status` reports something for which `holds` is true, and returns it.
+    pub async fn wait_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        wait_for(&format!("status to show {what}"), async || {
+            let status = self.report("status").await?;
+            ensure!(holds(&status), "{status}");
+            Ok(status)
         })
         .await
     }
