@@ -1,5 +1,6 @@
 //! Scenarios that run on the bench.
 
+mod daemon;
 mod diagnosis;
 mod faults;
 mod group;
