@@ -23,11 +23,12 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub async fn start(bench: &Bench) -> Result<Self> {
+    /// Leads to `endpoint`, the URL of a gateway to the API server.
+    pub async fn start(bench: &Bench, endpoint: &str) -> Result<Self> {
         // On the API server's own address, which its certificate names.
         let address = bench.endpoint().replace("https://", "");
         let listener = TcpListener::bind(format!("{address}:0")).await?;
-        let server = format!("{address}:443");
+        let server = endpoint.replace("https://", "");
         let endpoint = format!("https://{}", listener.local_addr()?);
         let (link, state) = watch::channel(Link::Open);
         let task = tokio::spawn(async move {

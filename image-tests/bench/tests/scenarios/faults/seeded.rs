@@ -1,17 +1,22 @@
 //! Seeded runs from bootstrap to an empty node, with faults thrown in. The agent is
-//! beside the control plane, which it reaches through a link that can be broken.
+//! beside the control plane, which it reaches through a link that can be broken
+//! and a gateway that can throttle or delay.
 //!
 //! `FAULT_SEEDS=FIRST..END` chooses the runs; `make test-faults` does 200.
 
+use std::collections::BTreeMap;
+use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bench::{Bench, Beside};
+use bench::{Bench, Beside, Gateway, Treatment, wait_for};
 use fastrand::Rng;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use kube::Api;
 use nvml_stand_in::Machine;
 use serde_json::{Value, json};
 use stand_ins::{ALWAYS, Fault};
@@ -29,6 +34,9 @@ struct Run {
     random: Rng,
     node: Beside,
     proxy: Proxy,
+    gateway: Gateway,
+    /// How often the daemon was killed, and so may have forgotten what it had evicted.
+    restarts: usize,
     /// What was done to it, for the report of a failure.
     story: Vec<String>,
 }
@@ -94,6 +102,9 @@ impl Run {
             "read-only disk",
             "clock",
             "driver",
+            "throttling",
+            "slow API server",
+            "new Node",
         ];
         let fault = self.random.choice(faults).unwrap();
         self.story.push(fault.into());
@@ -111,8 +122,19 @@ impl Run {
                 ..Machine::t4(1)
             }
             .write(&root)?,
+            "throttling" => {
+                let (mut random, share) = (self.random.fork(), self.random.u8(1..=4));
+                self.gateway
+                    .treat(Treatment::Refuse(429), move |_| random.u8(..4) < share);
+            }
+            "slow API server" => {
+                let delay = Duration::from_millis(self.random.u64(500..8000));
+                self.gateway.treat(Treatment::Delay(delay), |_| true);
+            }
+            "new Node" => self.node.register_again().await?,
             _ => {
                 ensure!(watch.try_wait()?.is_none(), "the daemon ended by itself");
+                self.restarts += 1;
                 watch.kill().await?;
                 assert_whole(&root)?;
                 if fault == "full disk" {
@@ -139,17 +161,70 @@ impl Run {
         self.node.metadata.clear_faults();
         self.node.aws.clear_faults();
         self.proxy.link.send_replace(Link::Open);
+        self.gateway.pass_all();
         set_clock(&self.node, 0)
+    }
+
+    /// Creates the node's pods, and returns those that the drain has to stop.
+    async fn add_pods(&mut self) -> Result<Vec<String>> {
+        let (node, mut pods) = (&self.node, Vec::new());
+        for number in 0..3 {
+            let name = format!("{}-{number}", node.name);
+            node.pod(&name, json!({})).await?;
+            pods.push(name);
+        }
+        let kept = json!({"metadata": {"finalizers": ["example.com/keep"]}});
+        for kind in ["ordinary", "kept", "ended", "returning"] {
+            if self.random.bool() {
+                continue;
+            }
+            self.story.push(format!("{kind} pod"));
+            let mut name = format!("{}-{kind}", node.name);
+            match kind {
+                "ordinary" => node.ordinary_pod(&name, json!({})).await?,
+                "kept" => node.ordinary_pod(&name, kept.clone()).await?,
+                "returning" => name = node.tolerating_replica_set(&name).await?,
+                _ => {
+                    node.ordinary_pod(&name, kept.clone()).await?;
+                    node.set_phase(&name, "Succeeded").await?;
+                    node.bench.pods().delete(&name, &Default::default()).await?;
+                    continue;
+                }
+            }
+            pods.push(name);
+        }
+        Ok(pods)
+    }
+
+    /// Plays kubelet until the node is drained. Returns when each pod was to be gone.
+    async fn finish_drain(&self, pods: &[String]) -> Result<BTreeMap<String, Timestamp>> {
+        let mut stopped = BTreeMap::new();
+        wait_for("the drain to end", async || {
+            stopped.extend(self.node.finish_all().await?);
+            let running = pods.iter().find(|pod| !stopped.contains_key(*pod));
+            ensure!(running.is_none(), "{running:?} was not stopped");
+            let shown = self.node.condition("InterruptionPending").await?;
+            let drained = shown["message"].to_string().contains("drained");
+            ensure!(shown["reason"] == "SpotInterruption" && drained, "{shown}");
+            Ok(())
+        })
+        .await?;
+        Ok(stopped)
+    }
+
+    async fn leave_cluster(&self) -> Result<()> {
+        let (bench, name) = (&self.node.bench, &self.node.name);
+        let sets = Api::<ReplicaSet>::default_namespaced(bench.client());
+        let own =
+            kube::api::ListParams::default().fields(&format!("metadata.name={name}-returning"));
+        sets.delete_collection(&Default::default(), &own).await?;
+        bench.nodes().delete(name, &Default::default()).await?;
+        Ok(())
     }
 
     async fn play(&mut self) -> Result<()> {
         self.bootstrap().await?;
-        let pods: Vec<String> = (0..3)
-            .map(|number| format!("{}-{number}", self.node.name))
-            .collect();
-        for pod in &pods {
-            self.node.pod(pod, json!({})).await?;
-        }
+        let pods = self.add_pods().await?;
         launch_with(&mut self.node, Disk::Sound)?;
         let mut watch = self.node.start(&["watch"])?;
         let mut deadline = None;
@@ -167,29 +242,38 @@ impl Run {
         self.pause(3000).await;
         self.mend()?;
 
-        for pod in &pods {
-            let gone_by =
-                self.node.wait_stopping(pod).await?["metadata"]["deletionTimestamp"].take();
-            ensure!(
-                Some(serde_json::from_value::<Timestamp>(gone_by)?) < deadline,
-                "{pod} outlives the deadline"
-            );
-            self.node.finish(pod).await?;
+        let mut stopped = self.finish_drain(&pods).await?;
+        let set = format!("{}-returning", self.node.name);
+        if pods.iter().any(|pod| pod.starts_with(&set)) {
+            self.node.wait_replica(&set).await?;
+            sleep(Duration::from_secs(2)).await;
+            stopped.extend(self.finish_drain(&[]).await?);
         }
-        self.node
-            .wait_condition("SpotInterruption", "drained")
-            .await?;
+        for (pod, gone_by) in &stopped {
+            ensure!(Some(*gone_by) < deadline, "{pod} outlives the deadline");
+        }
+        ensure!(
+            stopped.len() <= pods.len() + self.restarts,
+            "replacements were evicted: {stopped:?}"
+        );
+        // A new Node gets its cordon and its condition in writes of their own, in either order.
+        if self.story.iter().any(|fault| fault == "new Node") {
+            self.node.wait_cordoned(true).await?;
+        }
         ensure!(self.node.is_cordoned().await?);
+        if self.random.u8(..4) == 0 {
+            self.story.push("new Node once drained".into());
+            self.node.register_again().await?;
+            self.node.wait_cordoned(true).await?;
+            self.node
+                .wait_condition("SpotInterruption", "drained")
+                .await?;
+        }
         ensure!(watch.try_wait()?.is_none(), "the daemon ended by itself");
         watch.kill().await?;
         ensure!(!self.node.log().contains("panicked"));
         assert_whole(&self.node.root)?;
-        self.node
-            .bench
-            .nodes()
-            .delete(&self.node.name, &Default::default())
-            .await?;
-        Ok(())
+        self.leave_cluster().await
     }
 }
 
@@ -225,11 +309,17 @@ fn seeds() -> Result<Range<u64>> {
 #[tokio::test]
 async fn every_node_converges_once_its_faults_end() -> Result<()> {
     let bench = &Bench::start().await?;
-    let runs = stream::iter(seeds()?).map(async |seed| {
+    let seeds = seeds()?;
+    // Straight to the terminal, since the test harness shows a passing test's output to nobody.
+    writeln!(std::io::stderr(), "FAULT_SEEDS={seeds:?}")?;
+    let runs = stream::iter(seeds).map(async |seed| {
         let node = Beside::new(bench, &format!("seed-{seed}"), "").await?;
+        let gateway = Gateway::start(&node).await?;
         let mut run = Run {
             random: Rng::with_seed(seed),
-            proxy: Proxy::start(bench).await?,
+            proxy: Proxy::start(bench, &gateway.endpoint).await?,
+            gateway,
+            restarts: 0,
             node,
             story: Vec::new(),
         };
