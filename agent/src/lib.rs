@@ -5,8 +5,10 @@ mod aws;
 mod bootstrap;
 mod cli;
 mod cluster;
+mod controller;
 mod diagnose;
 mod drain;
+mod efa;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
@@ -14,12 +16,14 @@ mod health;
 mod host;
 mod install;
 mod interruption;
+mod kubelet;
 mod logging;
 mod merge;
 mod proxy;
 mod retry;
 mod settings;
 mod text;
+mod version;
 mod watch;
 
 pub use cli::main;

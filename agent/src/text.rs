@@ -1,6 +1,9 @@
-//! The one place where a file's bytes become text.
+//! Users' text: the one place where a file's bytes become it, and how messages quote it.
 
 use std::borrow::Cow;
+
+/// Stands for a value that only a shell could work out, in a script under `validate`.
+pub const UNKNOWN: char = '\u{fffc}';
 
 /// The text, and whether any of it was malformed and became U+FFFD.
 /// It is UTF-8 unless a byte-order mark says otherwise.
@@ -49,6 +52,26 @@ pub fn tidy(bytes: &[u8]) -> String {
     text.split_inclusive('\n')
         .map(|line| &line[margin.min(indent(line))..])
         .collect()
+}
+
+/// The known name that `given` is most likely a misspelling of.
+pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let given: String = given.to_lowercase().chars().take(100).collect();
+    let scored = known
+        .into_iter()
+        .map(|name| (strsim::jaro_winkler(&given, &name.to_lowercase()), name));
+    let (score, name) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (score > 0.8).then_some(name)
+}
+
+/// The user's text in quotes, cut to a length that fits in a message.
+pub fn quoted(text: &str) -> String {
+    // Before the cut, which could hide that a password is one.
+    let text = &*crate::proxy::mask(text);
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
 }
 
 #[cfg(test)]

@@ -14,9 +14,10 @@ pub struct Membership {
     pub state: String,
 }
 
-/// How long a lifecycle hook can hold an instance.
-#[derive(Clone, Copy, Debug)]
-pub struct HookLimits {
+/// A hook that holds instances on their way out, and for how long it can.
+#[derive(Clone, Debug)]
+pub struct TerminationHook {
+    pub name: String,
     /// Since the last heartbeat.
     pub heartbeat: Duration,
     /// In all.
@@ -55,31 +56,25 @@ impl Aws {
             }))
     }
 
-    /// `None` if the group has no such hook.
-    pub async fn hook_limits(
-        &self,
-        group: &str,
-        hook: &str,
-    ) -> Result<Option<HookLimits>, ApiError> {
+    pub async fn termination_hooks(&self, group: &str) -> Result<Vec<TerminationHook>, ApiError> {
         let answer = Client::new(&self.config)
             .describe_lifecycle_hooks()
             .auto_scaling_group_name(group)
-            .lifecycle_hook_names(hook)
             .send()
             .await
             .map_err(|error| ApiError::from_sdk("autoscaling:DescribeLifecycleHooks", error))?;
         let seconds = |seconds: i32| Duration::from_secs(seconds.unsigned_abs().into());
-        let found = answer
-            .lifecycle_hooks()
-            .iter()
-            .find(|found| found.lifecycle_hook_name() == Some(hook));
-        Ok(found.and_then(|hook| {
+        let hooks = answer.lifecycle_hooks().iter().filter_map(|hook| {
+            let transition = hook.lifecycle_transition().unwrap_or_default();
             let heartbeat = seconds(hook.heartbeat_timeout()?);
-            Some(HookLimits {
+            let name = hook.lifecycle_hook_name()?.into();
+            (!transition.ends_with("_LAUNCHING")).then(|| TerminationHook {
+                name,
                 heartbeat,
                 total: hook.global_timeout().map_or(heartbeat * 100, seconds),
             })
-        }))
+        });
+        Ok(hooks.collect())
     }
 
     pub async fn heartbeat(&self, member: &Membership, hook: &str) -> Result<(), ApiError> {

@@ -69,6 +69,11 @@ impl ApiError {
         }
     }
 
+    /// Whether the service itself has said no, and would say so again.
+    pub fn is_definite(&self) -> bool {
+        self.code.is_some() && !self.transient
+    }
+
     /// A successful answer that lacks something which should appear shortly.
     pub(super) fn not_yet(action: &'static str, detail: impl Into<String>) -> Self {
         Self {

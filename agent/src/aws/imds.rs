@@ -15,13 +15,14 @@ use tokio::time::Instant;
 use super::Region;
 use crate::error::invalid;
 use crate::host::clock::{self, Clock};
-use crate::retry::{Transient, retry};
+use crate::retry::{AdaptiveTimeout, Transient, retry};
 
 const IPV4_ENDPOINT: &str = "http://169.254.169.254";
 const IPV6_ENDPOINT: &str = "http://[fd00:ec2::254]";
 const TOKEN_LIFE: Duration = Duration::from_secs(6 * 3600);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(15);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(12);
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(15);
 /// Far above anything that the service holds; user data, the largest, is 16 KiB.
 const SIZE_LIMIT: usize = 2 << 20;
 
@@ -74,8 +75,9 @@ pub struct Identity {
 pub struct Imds {
     /// `None` when the service is disabled.
     endpoint: Option<String>,
-    patience: Duration,
+    time_limit: Duration,
     http: reqwest::Client,
+    timeout: AdaptiveTimeout,
     session: Arc<Mutex<Option<Session>>>,
     clock: Clock,
 }
@@ -104,22 +106,22 @@ impl Imds {
             .redirect(reqwest::redirect::Policy::none())
             // The service speaks plain HTTP, and reading the system's roots is slow.
             .tls_certs_only([])
-            .timeout(REQUEST_TIMEOUT)
             .build()
             .context("cannot make an HTTP client")?;
         Ok(Self {
             endpoint: endpoint(variable)?,
-            patience: DEFAULT_PATIENCE,
+            time_limit: DEFAULT_TIME_LIMIT,
             http,
+            timeout: AdaptiveTimeout::new(SHORTEST_TIMEOUT, LONGEST_TIMEOUT),
             session: Arc::default(),
             clock: Clock::default(),
         })
     }
 
     /// How long a request is retried. Zero gives one attempt.
-    pub fn with_patience(&self, patience: Duration) -> Self {
+    pub fn with_time_limit(&self, time_limit: Duration) -> Self {
         Self {
-            patience,
+            time_limit,
             ..self.clone()
         }
     }
@@ -135,7 +137,7 @@ impl Imds {
 
     /// The item, or `None` if the service has none.
     pub async fn bytes(&self, path: &str) -> Result<Option<Vec<u8>>, ImdsError> {
-        retry(self.patience, || self.attempt(path)).await
+        retry(self.time_limit, || self.attempt(path)).await
     }
 
     /// The item as trimmed text, or `None` if the service has none.
@@ -156,7 +158,7 @@ impl Imds {
     }
 
     pub(super) async fn json<T: DeserializeOwned>(&self, path: &str) -> Result<T, ImdsError> {
-        retry(self.patience, || async {
+        retry(self.time_limit, || async {
             let body = self
                 .attempt(path)
                 .await?
@@ -236,6 +238,14 @@ impl Imds {
     }
 
     async fn send(&self, request: RequestBuilder, url: &str) -> Result<Vec<u8>, ImdsError> {
+        let answer = self.timeout.run(self.exchange(request, url)).await;
+        answer.map_err(|waited| ImdsError::Unreachable {
+            url: url.into(),
+            cause: format!("timed out after {} s", waited.as_secs()),
+        })?
+    }
+
+    async fn exchange(&self, request: RequestBuilder, url: &str) -> Result<Vec<u8>, ImdsError> {
         let unreachable = |error: reqwest::Error| ImdsError::Unreachable {
             url: url.into(),
             cause: anyhow::Error::new(error).root_cause().to_string(),

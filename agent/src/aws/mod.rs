@@ -15,6 +15,7 @@ pub mod token;
 
 use std::time::Duration;
 
+use aws_config::identity::IdentityCache;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, SdkConfig};
@@ -38,12 +39,6 @@ pub struct Aws {
     http: SharedHttpConnector,
 }
 
-/// Starts to read the system's certificates, which is most of the work of a first call.
-pub fn warm_up() {
-    let config = aws_sdk_eks::Config::builder().behavior_version(BehaviorVersion::latest());
-    tokio::task::spawn_blocking(|| aws_sdk_eks::Client::from_conf(config.build()));
-}
-
 impl Aws {
     /// Makes no request. Endpoints come from the standard variables, and proxies from [`crate::proxy`].
     pub async fn new(region: &Region, imds: &Imds) -> Self {
@@ -55,6 +50,8 @@ impl Aws {
         let config = aws_config::defaults(BehaviorVersion::latest())
             .region(region.to_sdk())
             .credentials_provider(credentials::chain(region, imds))
+            // The SDK's own five seconds are too few for a slow metadata service.
+            .identity_cache(IdentityCache::lazy().load_timeout(CALL_TIMEOUT).build())
             .http_client(client.clone())
             .retry_config(RetryConfig::disabled())
             .timeout_config(timeouts)

@@ -7,26 +7,13 @@ use anyhow::Result;
 
 use super::input::encoding::{self, SIZE_LIMIT};
 use super::plan::containerd::{self, Imports};
-use super::plan::{HOSTS, KUBELET_DROP_INS, LEGACY_CONFIG, USER_DROP_IN};
+use super::plan::{Disk, HOSTS, KUBELET_DROP_INS, LEGACY_CONFIG, USER_DROP_IN};
 use super::problem::Text;
-use super::saved::Written;
 use super::spec::Spec;
 use crate::error::invalid;
 use crate::host::{Root, state};
 
 const MOST_IMPORTS: usize = 256;
-
-#[derive(Default)]
-pub struct Disk {
-    pub written: Written,
-    pub legacy_config: Option<String>,
-    pub hosts: String,
-    pub foreign_kubelet_drop_ins: bool,
-    pub containerd_config: Option<String>,
-    pub imports: Imports,
-    /// Whether containerd's usual folders describe any registry.
-    pub has_registry_hosts: bool,
-}
 
 impl Disk {
     pub fn read(root: &Root, spec: &Spec) -> Result<Self> {

@@ -7,9 +7,7 @@ use anyhow::{Context, Result};
 use tokio::sync::OnceCell;
 use url::Host;
 
-use super::disk::Disk;
-use super::kubelet_flags;
-use super::plan::HOSTS;
+use super::plan::{Disk, Facts, HOSTS};
 use super::saved::{Learned, Saved};
 use super::spec::{Membership, Spec};
 use crate::aws::Aws;
@@ -17,29 +15,16 @@ use crate::aws::imds::{Identity, Imds};
 use crate::aws::instance_types::{self, InstanceType};
 use crate::host::system::{self, Machine};
 use crate::host::{Root, boot, state};
+use crate::kubelet::flags;
 use crate::retry::{Transient, retry};
 
 /// Long enough for hundreds of nodes to get through a throttled API.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// For an answer that the node can do without.
-const SHORT_PATIENCE: Duration = Duration::from_secs(15);
+const SHORT_TIME_LIMIT: Duration = Duration::from_secs(15);
 
 pub const CREDENTIAL_PROVIDER_VARIABLE: &str = "ECR_CREDENTIAL_PROVIDER_BIN_PATH";
 const CREDENTIAL_PROVIDER: &str = "/etc/eks/image-credential-provider/ecr-credential-provider";
-
-pub struct Facts {
-    pub identity: Identity,
-    pub machine: Machine,
-    pub membership: Membership,
-    pub node_name: String,
-    pub node_ip: IpAddr,
-    /// `None` for a type that neither the table nor EC2 described.
-    pub instance_type: Option<InstanceType>,
-    /// The API server's addresses, on an Outpost.
-    pub api_addresses: Vec<IpAddr>,
-    pub credential_provider: String,
-    pub disk: Disk,
-}
 
 /// The metadata service, whose identity document is read at most once.
 pub struct Instance {
@@ -195,11 +180,11 @@ impl Asker<'_> {
         let answer = match self.learned.clusters.get(&cluster.name) {
             Some(answer) if self.resuming => answer.clone(),
             _ => {
-                let (aws, patience) = (
+                let (aws, time_limit) = (
                     self.aws().await,
-                    self.spec.patience.cluster.unwrap_or(PATIENCE),
+                    self.spec.time_limits.cluster.unwrap_or(TIME_LIMIT),
                 );
-                let answer = retry(patience, || aws.describe_cluster(&cluster.name)).await;
+                let answer = retry(time_limit, || aws.describe_cluster(&cluster.name)).await;
                 answer.context(match cluster.is_from_tags {
                     true => "cannot look up the cluster of this managed node group, which EKS does not put into the user data of a custom AMI; a complete NodeConfig would avoid the call",
                     false => "cannot look the cluster up, which --apiserver-endpoint with --b64-cluster-ca would avoid",
@@ -214,7 +199,7 @@ impl Asker<'_> {
     /// EKS's authenticator goes by EC2's name for the instance. The host name
     /// and the metadata service give another under a custom DHCP domain.
     async fn node_name(&mut self, boot_id: Option<String>) -> Result<String> {
-        let chosen = kubelet_flags::last(&self.spec.kubelet.flags, "hostname-override");
+        let chosen = flags::last(&self.spec.kubelet.flags, "hostname-override");
         if let Some(name) = chosen {
             return Ok(name.trim().to_lowercase());
         }
@@ -229,17 +214,17 @@ impl Asker<'_> {
             return Ok(name.clone());
         }
         let aws = self.aws().await;
-        let ask = |patience| {
-            retry(patience, || {
+        let ask = |time_limit| {
+            retry(time_limit, || {
                 aws.private_dns_name(&self.identity.instance_id)
             })
         };
         let name = match known {
-            None => ask(self.spec.patience.node_name.unwrap_or(PATIENCE))
+            None => ask(self.spec.time_limits.node_name.unwrap_or(TIME_LIMIT))
                 .await
                 .context("cannot learn the node's name")?,
             Some(known) => {
-                match tokio::time::timeout(SHORT_PATIENCE, ask(SHORT_PATIENCE / 3)).await {
+                match tokio::time::timeout(SHORT_TIME_LIMIT, ask(SHORT_TIME_LIMIT / 3)).await {
                     Ok(Ok(name)) if name != known => {
                         tracing::warn!(
                             old = known,
@@ -273,7 +258,7 @@ impl Asker<'_> {
             return known;
         }
         let aws = self.aws().await;
-        let answer = retry(SHORT_PATIENCE, || aws.instance_type(name)).await;
+        let answer = retry(SHORT_TIME_LIMIT, || aws.instance_type(name)).await;
         let described = answer.inspect_err(|error| {
             tracing::warn!(instance_type = name, %error, "unknown instance type; using kubelet's default of 110 pods");
         });
@@ -318,7 +303,7 @@ async fn api_addresses(root: &Root, membership: &Membership) -> Result<Vec<IpAdd
     if !pinned.is_empty() {
         return Ok(pinned);
     }
-    let found = retry(SHORT_PATIENCE, || async {
+    let found = retry(SHORT_TIME_LIMIT, || async {
         system::resolve(host).await.map_err(Unresolved)
     });
     found

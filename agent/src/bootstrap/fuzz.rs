@@ -1,6 +1,7 @@
 //! What holds of the join's parsers for any input.
 
-use super::{kubelet_flags, systemd_text, validate};
+use super::{systemd_text, validate};
+use crate::kubelet::flags;
 
 /// Every problem has words, and a line that can be shown.
 pub fn user_data(bytes: &[u8]) {
@@ -17,17 +18,17 @@ pub fn user_data(bytes: &[u8]) {
 
 /// Arguments are refused, or come out of the environment file's one line as they went in.
 pub fn kubelet_arguments(bytes: &[u8]) {
-    let Ok(mut words) = kubelet_flags::split(&String::from_utf8_lossy(bytes)) else {
+    let Ok(mut words) = flags::split(&String::from_utf8_lossy(bytes)) else {
         return;
     };
-    for flag in kubelet_flags::group(&words)
-        .into_iter()
-        .flat_map(|flag| flag.1)
-    {
+    for flag in flags::group(&words).into_iter().flat_map(|flag| flag.1) {
         assert!(flag.faults().iter().all(|fault| !fault.contains('\n')));
     }
     words.insert(0, "--first".into());
     let file = systemd_text::words_line("ARGS", &words);
     assert_eq!(file.lines().count(), 1);
-    assert_eq!(systemd_text::words_of(&file, "ARGS"), Some(words));
+    assert_eq!(
+        crate::host::environment::words_of(&file, "ARGS"),
+        Some(words)
+    );
 }

@@ -21,11 +21,11 @@ const CLUSTER_TAG: &str = "eks:cluster-name";
 const GROUP_TAG: &str = "eks:nodegroup-name";
 /// For one try, where the inputs may be completed in another way or are probably mistaken.
 const GLANCE: Duration = Duration::from_secs(8);
-const API_PATIENCE: Duration = Duration::from_secs(60);
+const API_TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Tags may come a little after the instance.
-const TAG_PATIENCE: Duration = Duration::from_secs(12);
+const TAG_TIME_LIMIT: Duration = Duration::from_secs(12);
 /// For an instance whose Auto Scaling group has a name like those that EKS gives.
-const LONG_TAG_PATIENCE: Duration = Duration::from_secs(120);
+const LONG_TAG_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Why the tags gave no cluster.
 #[derive(Debug, thiserror::Error)]
@@ -90,20 +90,20 @@ async fn search(instance: &Instance, spec: &Spec, unhurried: bool) -> Result<Gro
     let identity = instance.identity().await;
     let identity = identity.map_err(|error| NotFound::Refused(format!("{error:#}")))?;
     let aws = Aws::new(&identity.region, &instance.imds).await;
-    let patience = if unhurried {
-        API_PATIENCE
+    let time_limit = if unhurried {
+        API_TIME_LIMIT
     } else {
         Duration::ZERO
     };
     let began = Instant::now();
     let (cluster, described) = loop {
-        let described = retry(patience, || aws.describe_instance(&identity.instance_id)).await?;
+        let described = retry(time_limit, || aws.describe_instance(&identity.instance_id)).await?;
         if let Some(cluster) = described.tags.get(CLUSTER_TAG) {
             break (cluster.clone(), described);
         }
         let wait = match described.tags.get("aws:autoscaling:groupName") {
-            Some(name) if name.starts_with("eks-") => LONG_TAG_PATIENCE,
-            _ => TAG_PATIENCE,
+            Some(name) if name.starts_with("eks-") => LONG_TAG_TIME_LIMIT,
+            _ => TAG_TIME_LIMIT,
         };
         if !unhurried || began.elapsed() >= wait {
             return Err(NotFound::Untagged);
@@ -118,7 +118,7 @@ async fn search(instance: &Instance, spec: &Spec, unhurried: bool) -> Result<Gro
     };
     let name = described.tags.get(GROUP_TAG);
     let answer = match name {
-        Some(name) => match retry(patience / 5, || {
+        Some(name) => match retry(time_limit / 5, || {
             aws.describe_node_group(&group.cluster, name)
         })
         .await

@@ -8,7 +8,6 @@ mod facts;
 pub mod fuzz;
 mod handover;
 mod input;
-mod kubelet_flags;
 mod managed;
 mod own_user_data;
 mod plan;
@@ -36,15 +35,14 @@ pub use sources::Source;
 pub use validate::validate;
 pub use variables::{of_call as variables_of_call, saved as saved_variables};
 
-use crate::aws;
 use crate::error::{InvalidInput, invalid};
 use crate::host::{Root, boot, state, system};
-use disk::Disk;
 use edits::Edits;
-use facts::{Facts, Instance};
+use facts::Instance;
 use handover::Handover;
 use own_user_data::UserData;
-use plan::Grounds;
+use plan::PlanInputs;
+use plan::{Disk, Facts};
 use problem::Problems;
 use saved::{Learned, Written};
 use sources::Chosen;
@@ -55,9 +53,9 @@ use start::Services;
 const RUN_MARKER: &str = "/run/nodeadm/init";
 /// The drop-in, below a folder of units, that orders the run phase after cloud-final.
 pub const AFTER_USER_SCRIPTS: &str = "gpu-node-agent-run.service.d/after-user-scripts.conf";
-const LOCK_PATIENCE: Duration = Duration::from_secs(900);
+const LOCK_TIME_LIMIT: Duration = Duration::from_secs(900);
 /// All of cloud-init waits for the early phase, and a script may be what makes AWS reachable.
-const EARLY_PATIENCE: Duration = Duration::from_secs(20);
+const EARLY_TIME_LIMIT: Duration = Duration::from_secs(20);
 
 pub enum Origin {
     /// bootstrap.sh's arguments.
@@ -102,10 +100,9 @@ impl Request {
 /// Returns the plan, or `None` if the inputs are still to come.
 pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
     let started = Instant::now();
-    aws::warm_up();
     let _lock = match request.dry_run {
         true => None,
-        false => system::lock(root, LOCK_PATIENCE).await?,
+        false => system::lock(root, LOCK_TIME_LIMIT).await?,
     };
     let mut instance = Instance::from_env()?;
     let (chosen, spec, complete) = read(root, request, &mut instance).await?;
@@ -129,7 +126,7 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
     let keep_edits = request.keeps_edits();
     let edits = request.edits(root, &chosen, &facts.disk.written);
     let make_plan = async |facts: &Facts| {
-        let grounds = Grounds {
+        let given = PlanInputs {
             spec: &spec,
             facts,
             settings: &settings.bootstrap,
@@ -137,7 +134,7 @@ pub async fn join(root: &Root, request: &Request) -> Result<Option<Plan>> {
             edits,
         };
         let mut problems = Problems::default();
-        let plan = plan::make(&grounds, &mut problems);
+        let plan = plan::make(&given, &mut problems);
         problems.settle()?;
         if !request.skip_run {
             runtime::try_config(root, &plan, &facts.machine).await?;
@@ -271,7 +268,7 @@ async fn read(
             }
         }
     }
-    let spec::Outcome { spec, mut gaps, .. } = outcome;
+    let spec::BuiltSpec { spec, mut gaps, .. } = outcome;
     let complete = !gaps.has_errors();
     if !request.is_early() && !chosen.inputs.is_empty() {
         problems.0.append(&mut gaps.0);
@@ -296,8 +293,8 @@ async fn read(
         None => error,
     })?;
 
-    if let Some(patience) = spec.patience.metadata {
-        instance.imds = instance.imds.with_patience(patience);
+    if let Some(time_limit) = spec.time_limits.metadata {
+        instance.imds = instance.imds.with_time_limit(time_limit);
     }
     if chosen.user_data.is_none() {
         chosen.user_data = UserData::glance(instance).await;
@@ -321,8 +318,8 @@ async fn gather(
     if !request.is_early() {
         return gathering.await.map(Some);
     }
-    let late = |_| Err(anyhow!("no answer within {} s", EARLY_PATIENCE.as_secs()));
-    match tokio::time::timeout(EARLY_PATIENCE, gathering)
+    let late = |_| Err(anyhow!("no answer within {} s", EARLY_TIME_LIMIT.as_secs()));
+    match tokio::time::timeout(EARLY_TIME_LIMIT, gathering)
         .await
         .unwrap_or_else(late)
     {

@@ -35,7 +35,7 @@ impl UserData {
 
     /// For when the node's inputs come from elsewhere, so that it can do without.
     pub async fn glance(instance: &Instance) -> Option<Self> {
-        let imds = instance.imds.with_patience(Duration::from_secs(2));
+        let imds = instance.imds.with_time_limit(Duration::from_secs(2));
         let bytes = imds.bytes("user-data").await;
         let bytes = bytes.inspect_err(
             |error| tracing::warn!(%error, "cannot look for settings in the user data"),

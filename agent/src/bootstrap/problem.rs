@@ -167,30 +167,10 @@ impl Problems {
     }
 }
 
-/// The known name that `given` is most likely a misspelling of.
-pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let given: String = given.to_lowercase().chars().take(100).collect();
-    let scored = known
-        .into_iter()
-        .map(|name| (strsim::jaro_winkler(&given, &name.to_lowercase()), name));
-    let (score, name) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
-    (score > 0.8).then_some(name)
-}
-
 /// For a character that only looks like a space, which `reader` does not take for one.
 pub fn odd_space(c: char, reader: &str) -> String {
     let code = u32::from(c);
     format!(
         "this line has a no-break space or its like (U+{code:04X}), which {reader} does not read as a space; replace every one with a plain space"
     )
-}
-
-/// The user's text in quotes, cut to a length that fits in a message.
-pub fn quoted(text: &str) -> String {
-    // Before the cut, which could hide that a password is one.
-    let text = &*crate::proxy::mask(text);
-    match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{:?}...", &text[..end]),
-        None => format!("{text:?}"),
-    }
 }

@@ -1,30 +1,22 @@
 //! The Node that kubelet would register. It is read from kubelet's files, not
 //! from the plan, because a script may have edited them.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::Value as Json;
 
 use super::input::yaml;
-use super::kubelet_flags::{self, Flag};
-use super::plan::ARGUMENTS_VARIABLE;
 use super::problem::{Problems, Text};
-use super::systemd_text;
-use crate::cluster::{KUBELET_ENVIRONMENT, Registration, Taint};
+use crate::cluster::Registration;
 use crate::host::Root;
+use crate::kubelet;
+use crate::kubelet::flags::{self, Taint};
 use crate::merge::merge_json;
 
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
 pub fn read(root: &Root) -> Result<Registration> {
-    let environment = root.read_text(KUBELET_ENVIRONMENT)?.unwrap_or_default();
-    let words = systemd_text::words_of(&environment, ARGUMENTS_VARIABLE).with_context(|| {
-        format!("{KUBELET_ENVIRONMENT} has no usable {ARGUMENTS_VARIABLE}; undo the edit to it")
-    })?;
-    let flags: Vec<Flag> = kubelet_flags::group(&words)
-        .into_iter()
-        .flat_map(|flag| flag.1)
-        .collect();
-    let last = |name| kubelet_flags::last(&flags, name);
+    let flags = kubelet::flags_in_use(root)?;
+    let last = |name| flags::last(&flags, name);
     let config = config(root, last("config"), last("config-dir"))?;
     let name = last("hostname-override")
         .unwrap_or_default()
@@ -46,11 +38,11 @@ pub fn read(root: &Root) -> Result<Registration> {
     labels.extend(
         lists
             .flat_map(|list| list.split(','))
-            .flat_map(kubelet_flags::label),
+            .flat_map(flags::label),
     );
 
     let mut taints: Vec<Taint> = match last("register-with-taints") {
-        Some(list) => list.split(',').flat_map(kubelet_flags::taint).collect(),
+        Some(list) => list.split(',').flat_map(flags::taint).collect(),
         None => config["registerWithTaints"]
             .as_array()
             .into_iter()
@@ -59,7 +51,7 @@ pub fn read(root: &Root) -> Result<Registration> {
             .collect(),
     };
     if last("cloud-provider") == Some("external") {
-        taints.extend(kubelet_flags::taint_of(UNINITIALIZED, "true", "NoSchedule"));
+        taints.extend(flags::taint_of(UNINITIALIZED, "true", "NoSchedule"));
     }
     Ok(Registration {
         provider_id: last("provider-id")
@@ -74,7 +66,7 @@ pub fn read(root: &Root) -> Result<Registration> {
 
 fn taint(taint: &Json) -> Result<Taint, String> {
     let field = |name| taint[name].as_str().unwrap_or_default();
-    kubelet_flags::taint_of(field("key"), field("value"), field("effect"))
+    flags::taint_of(field("key"), field("value"), field("effect"))
 }
 
 /// The base file with the drop-ins over it. What cannot be parsed is kubelet's to report.
@@ -100,6 +92,7 @@ fn config(root: &Root, base: Option<&str>, drop_ins: Option<&str>) -> Result<Jso
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kubelet::{ARGUMENTS_VARIABLE, KUBELET_ENVIRONMENT};
 
     fn registration(more_flags: &str) -> Registration {
         let folder = tempfile::tempdir().unwrap();

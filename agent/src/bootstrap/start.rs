@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::sync::OnceCell;
 
-use super::facts::Facts;
+use super::plan::Facts;
 use super::plan::containerd::{PAUSE_IMAGE, Summary};
 use super::plan::{KUBELET_DROP_INS, Plan, RESOLVER_CONFIG, Service};
 use super::saved::digest;
@@ -23,7 +23,7 @@ use crate::settings::{self, Settings};
 const STARTED: &str = "/run/gpu-node-agent/started";
 /// Kubelet cannot start without this file; see `units/kubelet-after-gpu-check.conf`.
 const ADMITTED: &str = "/run/gpu-node-agent/admitted";
-const START_PATIENCE: Duration = Duration::from_secs(300);
+const START_TIME_LIMIT: Duration = Duration::from_secs(300);
 
 pub struct Services<'a> {
     root: &'a Root,
@@ -155,7 +155,7 @@ impl<'a> Services<'a> {
         }
         self.systemd()
             .await?
-            .run(Job::Restart, service.unit(), START_PATIENCE)
+            .run(Job::Restart, service.unit(), START_TIME_LIMIT)
             .await?;
         self.remember(service, &files)?;
         Ok(true)

@@ -1,7 +1,5 @@
 //! systemd's quoting rules, so that users' text stays text.
 
-pub use crate::host::environment::split;
-
 /// A line of an environment file whose variable splits into exactly `words`.
 /// The first word must need no quotes, and none may hold a control character.
 pub fn words_line(name: &str, words: &[String]) -> String {
@@ -18,21 +16,6 @@ pub fn words_line(name: &str, words: &[String]) -> String {
     let value = words.iter().map(quote).collect::<Vec<_>>().join(" ");
     // Reading the file takes one level of backslashes, and splitting another.
     format!("{name}={}\n", value.replace('\\', "\\\\"))
-}
-
-/// The words of a variable in an environment file, which a script may have edited.
-pub fn words_of(file: &str, name: &str) -> Option<Vec<String>> {
-    let mut lines = file.lines().rev();
-    let value = lines.find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='))?;
-    if value.starts_with(['"', '\'']) {
-        return split(&split(value)?.join(" "));
-    }
-    let mut chars = value.chars();
-    let unescaped = std::iter::from_fn(|| match chars.next()? {
-        '\\' => chars.next(),
-        c => Some(c),
-    });
-    split(&unescaped.collect::<String>())
 }
 
 /// The value of an `Environment=` directive.
@@ -53,6 +36,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::host::environment::{split, words_of};
 
     #[test]
     fn quotes_are_stripped_in_the_middle_of_a_word() {

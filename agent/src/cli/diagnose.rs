@@ -66,6 +66,12 @@ fn describe_status(status: &Status) -> Result<String> {
         write!(text, " ({reason}): {message}")?;
     }
     text.push('\n');
+    if let Some(until) = status.health_paused_until {
+        writeln!(text, "Paused:  no health checks until {until:.0}")?;
+    }
+    for problem in &status.watch.settings_problems {
+        writeln!(text, "Ignored: {problem}")?;
+    }
     for pending in &status.watch.notices {
         writeln!(
             text,
@@ -74,16 +80,23 @@ fn describe_status(status: &Status) -> Result<String> {
             pending.action.name()
         )?;
     }
-    if let Some(drain) = &status.watch.drain {
-        let deadline = drain
-            .deadline
-            .map_or("no deadline".into(), |time| format!("deadline {time:.0}"));
+    let by_daemon = status
+        .watch
+        .drain
+        .iter()
+        .map(|it| (it.reason.as_str(), it.started, it.deadline, &it.progress));
+    let by_hand = status
+        .manual_drain
+        .iter()
+        .map(|it| ("manual", it.started, it.deadline, &it.progress));
+    for (reason, started, deadline, progress) in by_daemon.chain(by_hand) {
+        let deadline = deadline.map_or("no deadline".into(), |time| format!("deadline {time:.0}"));
         writeln!(
             text,
-            "Drain:   {} since {:.0}, {deadline}; pods left: {}",
-            drain.reason, drain.started, drain.progress.remaining
+            "Drain:   {reason} since {started:.0}, {deadline}; pods left: {}",
+            progress.remaining
         )?;
-        for pod in &drain.progress.blocked {
+        for pod in &progress.blocked {
             writeln!(text, "Blocked: {pod}")?;
         }
     }

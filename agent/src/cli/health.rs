@@ -10,7 +10,7 @@ use clap::Subcommand;
 use super::Exit;
 use super::output::{self, Format};
 use crate::aws::imds::Imds;
-use crate::health::efa::{self, Options, Request, Source};
+use crate::efa::{self, Options, Request, Source};
 use crate::health::{self, Expected, Report, control};
 use crate::host::Root;
 use crate::host::devices::nvml;
@@ -176,9 +176,9 @@ fn text(report: &Report) -> Result<String> {
     let mut advised = Vec::new();
     for check in &report.checks {
         if let Some(remedy) = &check.remedy
-            && !advised.contains(&&check.reason)
+            && !advised.contains(&check.reason)
         {
-            advised.push(&check.reason);
+            advised.push(check.reason);
             writeln!(text, "  {}: {remedy}", check.reason)?;
         }
     }

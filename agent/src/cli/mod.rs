@@ -5,6 +5,7 @@ mod health;
 mod image;
 mod join;
 mod output;
+mod settings;
 mod token;
 mod validate;
 mod watch;
@@ -69,6 +70,7 @@ enum Command {
     Watch(watch::Command),
     #[command(flatten)]
     Diagnose(diagnose::Command),
+    Settings(settings::Show),
     Token(token::Token),
     #[command(flatten)]
     Image(image::Command),
@@ -141,6 +143,7 @@ fn execute(command: Command, root: &Root) -> Result<Exit> {
             Command::Health(command) => command.run(root).await,
             Command::Watch(command) => command.run(root).await,
             Command::Diagnose(command) => command.run(root).await,
+            Command::Settings(command) => command.run(root),
             Command::Token(command) => command.run().await,
             Command::Image(command) => command.run(root).await,
         }

@@ -8,9 +8,9 @@ use clap::Subcommand;
 use super::Exit;
 use super::output::{self, Format};
 use crate::cluster::Cause;
+use crate::controller::relay;
 use crate::host::Root;
 use crate::host::systemd::{Systemd, WATCH_UNIT};
-use crate::interruption::relay;
 use crate::settings::{Seconds, Settings};
 use crate::{drain, watch};
 
@@ -18,7 +18,7 @@ use crate::{drain, watch};
 pub enum Command {
     /// Watch for interruption notices and GPU faults, and drain the node for them
     Watch {
-        /// Log what each notice would lead to, and do nothing about it
+        /// Log what each notice and fault would lead to, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
@@ -72,11 +72,7 @@ fn queue_url(text: &str) -> Result<url::Url, &'static str> {
 impl Command {
     pub async fn run(self, root: &Root) -> Result<Exit> {
         match self {
-            Self::Watch { dry_run } => {
-                let mut settings = Settings::load(root)?;
-                settings.drain.dry_run |= dry_run;
-                watch::run(root, &settings).await?;
-            }
+            Self::Watch { dry_run } => watch::run(root, dry_run).await?,
             Self::Drain(command) => command.run(root).await?,
             Self::Uncordon => uncordon(root).await?,
             Self::Relay {

@@ -2,13 +2,9 @@
 //! node returns to service only when the last is gone, and a cordon that
 //! someone else placed is never lifted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 use serde_json::{Value, json};
-
-use super::{ClusterError, OwnNode};
 
 pub(super) const CAUSES: &str = "gpu-node-agent/cordoned-for";
 /// Listed when the node was already cordoned before we came.
@@ -41,6 +37,22 @@ pub enum Balancers {
     Exclude,
 }
 
+/// What is wanted of the cordon. A cause that is in neither list is left as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CordonChange {
+    pub place: Vec<(Cause, Balancers)>,
+    pub lift: Vec<Cause>,
+}
+
+impl CordonChange {
+    pub fn placing(cause: Cause, balancers: Balancers) -> Self {
+        Self {
+            place: vec![(cause, balancers)],
+            lift: Vec::new(),
+        }
+    }
+}
+
 /// The parts of a Node that make up its cordon.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cordon {
@@ -50,21 +62,38 @@ pub struct Cordon {
 }
 
 impl Cordon {
-    pub(super) fn of(node: &Node) -> Self {
-        let causes = node.annotations().get(CAUSES).map_or("", String::as_str);
+    pub(super) fn of(unschedulable: bool, causes: &str, labels: &BTreeMap<String, String>) -> Self {
+        let causes = causes.split(',').filter(|cause| !cause.is_empty());
         Self {
-            unschedulable: node
-                .spec
-                .as_ref()
-                .and_then(|spec| spec.unschedulable)
-                .unwrap_or(false),
-            causes: causes
-                .split(',')
-                .filter(|cause| !cause.is_empty())
-                .map(str::to_owned)
-                .collect(),
-            exclusion: node.labels().get(EXCLUDED).cloned(),
+            unschedulable,
+            causes: causes.map(str::to_owned).collect(),
+            exclusion: labels.get(EXCLUDED).cloned(),
         }
+    }
+
+    pub fn is_placed_for(&self, cause: Cause) -> bool {
+        self.unschedulable && self.causes.contains(cause.name())
+    }
+
+    /// One step, so that handing over between causes never opens the node.
+    pub fn after(&self, change: &CordonChange) -> Self {
+        let mut next = self.clone();
+        for &(cause, balancers) in &change.place {
+            next = next.with(cause, balancers);
+        }
+        for &cause in &change.lift {
+            next = next.without(cause);
+        }
+        let keeps_traffic = |name: &String| {
+            let mut placed = change.place.iter();
+            name == SOMEONE_ELSE
+                || placed
+                    .any(|&(cause, balancers)| cause.name() == name && balancers == Balancers::Keep)
+        };
+        if !change.place.is_empty() && next.causes.iter().all(keeps_traffic) {
+            next.exclusion.take_if(|value| value == EXCLUDED_BY_US);
+        }
+        next
     }
 
     pub fn is_placed(&self) -> bool {
@@ -84,7 +113,9 @@ impl Cordon {
     fn with(&self, cause: Cause, balancers: Balancers) -> Self {
         let mut next = self.clone();
         if !self.unschedulable {
+            // `kubectl uncordon` has ended the causes that nothing renews.
             next.causes.remove(SOMEONE_ELSE);
+            next.causes.remove(Cause::Manual.name());
         } else if self.causes.is_empty() {
             next.causes.insert(SOMEONE_ELSE.into());
         }
@@ -106,7 +137,7 @@ impl Cordon {
         next
     }
 
-    fn patch(&self) -> Value {
+    pub(super) fn patch(&self) -> Value {
         let causes = self
             .causes
             .iter()
@@ -120,31 +151,6 @@ impl Cordon {
             },
             "spec": { "unschedulable": self.unschedulable.then_some(true) },
         })
-    }
-}
-
-impl OwnNode {
-    /// Cordons the node for a cause, and says whether that changed anything.
-    pub async fn cordon(&self, cause: Cause, balancers: Balancers) -> Result<bool, ClusterError> {
-        self.change_cordon(|cordon| cordon.with(cause, balancers))
-            .await
-    }
-
-    /// Takes one cause away, and says whether that changed anything.
-    pub async fn uncordon(&self, cause: Cause) -> Result<bool, ClusterError> {
-        self.change_cordon(|cordon| cordon.without(cause)).await
-    }
-
-    async fn change_cordon(
-        &self,
-        change: impl Fn(&Cordon) -> Cordon,
-    ) -> Result<bool, ClusterError> {
-        self.edit(|node| {
-            let old = Cordon::of(node);
-            let new = change(&old);
-            (new != old).then(|| new.patch())
-        })
-        .await
     }
 }
 
@@ -197,5 +203,26 @@ mod tests {
                 .without(Cause::Health),
             Cordon::default()
         );
+    }
+
+    #[test]
+    fn traffic_returns_when_a_drain_is_turned_down_to_a_cordon() {
+        let keep = CordonChange::placing(Cause::Health, Balancers::Keep);
+        let drained = |cause| Cordon::default().with(cause, Balancers::Exclude);
+        assert_eq!(
+            drained(Cause::Health).after(&keep),
+            Cordon::default().after(&keep)
+        );
+        assert!(drained(Cause::Manual).after(&keep).exclusion.is_some());
+    }
+
+    #[test]
+    fn a_manual_cordon_that_kubectl_lifted_does_not_come_back() {
+        let lifted = Cordon {
+            unschedulable: false,
+            ..Cordon::default().with(Cause::Manual, Balancers::Exclude)
+        };
+        let later = lifted.with(Cause::Notice, Balancers::Exclude);
+        assert_eq!(later.without(Cause::Notice), Cordon::default());
     }
 }

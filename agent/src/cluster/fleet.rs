@@ -1,34 +1,61 @@
 //! Every Node in the cluster, as the relay sees them with its own identity.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use k8s_openapi::api::core::v1::Node;
-use kube::api::{ListParams, Patch};
-use kube::runtime::watcher::{Config, Event};
-use kube::{Api, ResourceExt};
+use kube::api::Patch;
+use kube::core::Request;
+use serde::de::IgnoredAny;
 use serde_json::json;
+use tokio::sync::Notify;
 
-use super::ClusterError;
-use super::connection::{bounded, client};
-use super::follow::{Pace, until_failure};
+use super::follow::{Change, until_failure};
 use super::kubeconfig::Access;
-use super::kubelet;
 use super::node::EDIT_TRIES;
-
-/// Where the relay leaves a node's notices.
-pub(super) const NOTICES: &str = "gpu-node-agent/notices";
+use super::node_view::{Fields, NOTICES};
+use super::object::{Object, Versioned};
+use super::server::{Server, call_timeout, client};
+use super::{ClusterError, NodeView};
+use crate::kubelet;
+use crate::retry::{Pace, Retrier};
 
 pub struct Fleet {
-    nodes: Api<Node>,
+    server: Server,
     /// Node names by instance ID; `None` while the list is not known to be current.
-    names: Mutex<Option<HashMap<String, String>>>,
+    names: RefCell<Option<HashMap<String, String>>>,
 }
 
-/// The end of `aws:///us-west-2a/i-0123456789abcdef0`.
-fn instance_id(node: &Node) -> Option<&str> {
-    let provider_id = node.spec.as_ref()?.provider_id.as_deref()?;
-    provider_id.strip_prefix("aws://")?.rsplit('/').next()
+#[derive(Clone)]
+struct Member {
+    name: String,
+    instance: Option<String>,
+    notices: Option<String>,
+}
+
+impl Object for Member {
+    const PATH: &str = NodeView::PATH;
+    type Fields = Fields;
+
+    fn of(Fields { metadata, spec, .. }: Fields) -> Versioned<Self> {
+        // The end of `aws:///us-west-2a/i-0123456789abcdef0`.
+        let path = spec.provider_id.strip_prefix("aws://");
+        let object = Self {
+            name: metadata.name,
+            instance: path
+                .and_then(|path| path.rsplit('/').next())
+                .map(Into::into),
+            notices: metadata.annotations.notices,
+        };
+        Versioned {
+            version: metadata.resource_version,
+            object,
+        }
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Members {
+    items: Vec<Versioned<Member>>,
 }
 
 impl Fleet {
@@ -36,42 +63,42 @@ impl Fleet {
     pub async fn connect() -> anyhow::Result<Self> {
         let (access, proxies) = (Access::of_caller()?, kubelet::callers_proxies());
         let route = access.route(&proxies);
+        let server = Server {
+            client: client(access.config, route.as_ref()).await?,
+            route,
+            timeout: call_timeout(),
+        };
         Ok(Self {
-            nodes: Api::all(client(access.config, route.as_ref()).await?),
-            names: Mutex::default(),
+            server,
+            names: RefCell::default(),
         })
     }
 
-    fn names(&self) -> MutexGuard<'_, Option<HashMap<String, String>>> {
-        self.names.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn is_current(&self) -> bool {
-        self.names().is_some()
+        self.names.borrow().is_some()
     }
 
     /// Keeps the index of instances up to date.
     pub async fn follow(&self) -> ! {
-        let mut pace = Pace::new("follow the Nodes");
-        let entry = |node: &Node| Some((instance_id(node)?.to_owned(), node.name_any()));
+        let mut retrier = Retrier::new("follow the Nodes", Pace::Steady);
+        let entry = |node: Member| Some((node.instance?, node.name));
         loop {
-            let mut listed = HashMap::new();
-            let error = until_failure(self.nodes.clone(), Config::default(), |event| {
-                pace.note(&event);
-                match (event, &mut *self.names()) {
-                    (Event::Init, _) => listed.clear(),
-                    (Event::InitApply(node), _) => listed.extend(entry(&node)),
-                    (Event::InitDone, names) => *names = Some(std::mem::take(&mut listed)),
-                    (Event::Apply(node), Some(names)) => names.extend(entry(&node)),
-                    (Event::Delete(node), Some(names)) => {
-                        drop(instance_id(&node).and_then(|id| names.remove(id)))
+            let error = until_failure(&self.server, "", &Notify::new(), |change| {
+                match (change, &mut *self.names.borrow_mut()) {
+                    (Change::Listed(_, Some(nodes)), names) => {
+                        retrier.succeeded();
+                        *names = Some(nodes.into_iter().filter_map(entry).collect());
                     }
-                    (_, None) => {}
+                    (Change::Applied(node), Some(names)) => names.extend(entry(node)),
+                    (Change::Deleted(node), Some(names)) => {
+                        drop(node.instance.and_then(|id| names.remove(&id)))
+                    }
+                    _ => {}
                 }
             })
             .await;
-            *self.names() = None;
-            pace.failed(&error).await;
+            self.names.take();
+            retrier.failed(error).await;
         }
     }
 
@@ -82,45 +109,38 @@ impl Fleet {
         rewrite: impl Fn(Option<&str>) -> String,
     ) -> Result<Option<String>, ClusterError> {
         let name = self
-            .names()
+            .names
+            .borrow()
             .as_ref()
             .map(|names| names.get(instance).cloned());
-        let Some(name) =
-            name.ok_or_else(|| ClusterError::Unreachable("the Nodes are not listed yet".into()))?
-        else {
+        let unlisted = || ClusterError::Unreachable("the Nodes are not listed yet".into());
+        let Some(name) = name.ok_or_else(unlisted)? else {
             return Ok(None);
         };
+        let nodes = Request::new(Member::PATH);
+        // A list of one spares the role the `get` verb.
+        let by_name = kube::api::ListParams::default().fields(&format!("metadata.name={name}"));
         let mut tries = 0;
         loop {
-            // A list of one spares the role the `get` verb.
-            let found = bounded(
-                self.nodes
-                    .list(&ListParams::default().fields(&format!("metadata.name={name}"))),
-            )
-            .await?;
+            let Members { mut items } = self.server.send(nodes.list(&by_name)?).await?;
             // Names come from addresses, which another instance may have been given since.
-            let Some(node) = found
-                .into_iter()
-                .find(|node| instance_id(node) == Some(instance))
+            let Some(node) = items
+                .pop()
+                .filter(|it| it.object.instance.as_deref() == Some(instance))
             else {
                 return Ok(None);
             };
-            let old = node.annotations().get(NOTICES).map(String::as_str);
+            let old = node.object.notices.as_deref();
             let new = rewrite(old);
             if old == Some(&new) {
                 return Ok(Some(name));
             }
-            let patch = json!({ "metadata": { "resourceVersion": node.resource_version(), "annotations": { NOTICES: new } } });
+            let patch = json!({ "metadata": { "resourceVersion": node.version, "annotations": { NOTICES: new } } });
+            let request = nodes.patch(&name, &Default::default(), &Patch::Merge(patch))?;
             tries += 1;
-            match bounded(self.nodes.patch_metadata(
-                &name,
-                &Default::default(),
-                &Patch::Merge(patch),
-            ))
-            .await
-            {
+            match self.server.send(request).await {
                 Err(error) if error.code() == Some(409) && tries < EDIT_TRIES => {}
-                result => return result.map(|_| Some(name)),
+                result => return result.map(|IgnoredAny| Some(name)),
             }
         }
     }

@@ -1,121 +1,172 @@
-//! Keeping up with a list of objects, through failures and expired watches.
+//! Keeping up with a list of objects: one list, then a watch, and further lists beside the watch.
 
-use std::fmt::Debug;
-use std::pin::pin;
+use std::cell::RefCell;
+use std::io::{self, BufReader, Read};
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use futures::StreamExt;
-use kube::runtime::watcher::{self, Config, Event};
-use kube::{Api, Resource};
-use serde::de::DeserializeOwned;
-use tokio::time::sleep;
+use futures::{AsyncRead, AsyncReadExt, StreamExt};
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::core::Request;
+use serde::Deserialize;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep_until, timeout};
 
-use super::connection::Connection;
-use super::{ClusterError, OwnNode};
-use crate::retry::{Outage, backoff};
+use super::ClusterError;
+use super::object::{Object, Versioned};
+use super::server::Server;
+use crate::retry::{Pace, Retrier};
 
-/// The server ends each watch after this long, so longer silence means a dead connection.
+/// The server ends each watch after this long, well before the client takes silence for death.
 const WATCH_SECONDS: u32 = 50;
-pub(super) const SILENCE_LIMIT: Duration = Duration::from_secs(60);
-/// Bounds the memory that a list takes.
-const PAGE_SIZE: u32 = 50;
+/// Keeps a server that ends every watch at once from being asked in a loop.
+const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+const LIST_TIMEOUT: Duration = Duration::from_secs(120);
+const LIST_LIMIT: u64 = 4 << 30;
 
-/// Lists and then watches, until something fails.
-pub(super) async fn until_failure<K>(
-    api: Api<K>,
-    config: Config,
-    mut seen: impl FnMut(Event<K>),
-) -> ClusterError
-where
-    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-{
-    let mut events = pin!(watcher::watcher(
-        api,
-        config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE)
-    ));
-    while let Some(event) = events.next().await {
-        use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-        match event {
-            Ok(event) => seen(event),
-            // An expired watch is routine, and the watcher lists again by itself.
-            Err(WatchError(status)) if status.code == 410 => {
-                tracing::debug!("a watch has expired; listing again");
-            }
-            Err(WatchError(status)) => return kube::Error::Api(status).into(),
-            Err(InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error)) => {
-                return error.into();
-            }
-            Err(error) => return ClusterError::Unreachable(error.to_string()),
-        }
-    }
-    ClusterError::Unreachable("the watch ended".into())
+pub(super) enum Change<T> {
+    /// A list that was asked for at this time has come. It is `None` if the watch is ahead of it.
+    Listed(Instant, Option<Vec<T>>),
+    Applied(T),
+    Deleted(T),
 }
 
-/// The pauses between attempts, and the log entries around an outage.
-pub(super) struct Pace {
-    outage: Outage,
-    waits: Box<dyn Iterator<Item = Duration> + Send + Sync>,
+#[derive(Deserialize)]
+#[serde(bound = "T: Object")]
+struct List<T> {
+    metadata: ListMetadata,
+    items: Option<Vec<Versioned<T>>>,
 }
 
-impl Pace {
-    const LONGEST: Duration = Duration::from_secs(4);
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ListMetadata {
+    resource_version: String,
+}
 
-    pub fn new(task: &'static str) -> Self {
-        Self {
-            outage: Outage::new(task),
-            waits: Self::waits(),
-        }
-    }
+/// A response's body, for a thread that may block.
+struct Blocking<R>(Pin<Box<R>>);
 
-    fn waits() -> Box<dyn Iterator<Item = Duration> + Send + Sync> {
-        Box::new(backoff(Duration::from_millis(500), Self::LONGEST))
-    }
-
-    /// A whole list came, so the next failure is a new one.
-    pub fn note<K>(&mut self, event: &Event<K>) {
-        if matches!(event, Event::InitDone) {
-            self.outage.succeeded();
-            self.waits = Self::waits();
-        }
-    }
-
-    pub async fn failed(&mut self, error: &ClusterError) {
-        self.outage.failed(error);
-        sleep(self.waits.next().unwrap_or(Self::LONGEST)).await;
+impl<R: AsyncRead> Read for Blocking<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        futures::executor::block_on(self.0.read(buffer))
     }
 }
 
-impl OwnNode {
-    /// Follows the objects whose `field` is this node's name, for ever.
-    pub(super) async fn follow<K>(
-        &self,
-        task: &'static str,
-        field: &str,
-        mut seen: impl FnMut(Event<K>),
-    ) -> !
-    where
-        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        let mut pace = Pace::new(task);
-        loop {
-            let error = match self.connection().await {
-                Ok(Connection {
-                    client,
-                    name,
-                    route,
-                }) => {
-                    let config = Config::default().fields(&format!("{field}={name}"));
-                    until_failure(Api::all(client), config, |event| {
-                        pace.note(&event);
-                        seen(event);
-                    })
-                    .await
-                    .on_route(route.as_ref())
+/// The objects that a field selector names. They are parsed as they arrive, so that
+/// the whole answer is never in memory.
+pub(super) async fn list<T: Object>(
+    server: &Server,
+    selector: &str,
+) -> Result<Versioned<Vec<T>>, ClusterError> {
+    let request = Request::new(T::PATH).list(&ListParams::default().fields(selector))?;
+    let listed = timeout(LIST_TIMEOUT, async {
+        let body = Blocking(Box::pin(server.client.request_stream(request).await?));
+        let parse = || serde_json::from_reader::<_, List<T>>(BufReader::new(body.take(LIST_LIMIT)));
+        let parsed = spawn_blocking(parse)
+            .await
+            .map_err(|error| error.to_string());
+        let parsed = parsed.and_then(|list| list.map_err(|error| error.to_string()));
+        parsed.map_err(|error| ClusterError::Unreachable(format!("its list broke off: {error}")))
+    });
+    let list = listed
+        .await
+        .map_err(|_| ClusterError::late(LIST_TIMEOUT))??;
+    Ok(Versioned {
+        version: list.metadata.resource_version,
+        object: list
+            .items
+            .into_iter()
+            .flatten()
+            .map(|item| item.object)
+            .collect(),
+    })
+}
+
+/// Lists and then watches, until the watch fails. Each notification of `relist` brings a further
+/// list, during which the watch goes on, however long that takes.
+pub(super) async fn until_failure<T: Object>(
+    server: &Server,
+    selector: &str,
+    relist: &Notify,
+    mut seen: impl FnMut(Change<T>),
+) -> ClusterError {
+    let version = RefCell::new(String::new());
+    let timed_list =
+        async || Ok::<_, ClusterError>((Instant::now(), list(server, selector).await?));
+    let mut listed = timed_list().await;
+    loop {
+        let (asked, list) = match listed {
+            Ok(listed) => listed,
+            Err(error) => return error.on_route(server.route.as_ref()),
+        };
+        let number = |version: &str| version.parse::<u128>().ok();
+        let behind = number(&list.version).zip(number(&version.borrow()));
+        if behind.is_some_and(|(list, watch)| list < watch) {
+            seen(Change::Listed(asked, None));
+        } else {
+            version.replace(list.version);
+            seen(Change::Listed(asked, Some(list.object)));
+        }
+        let further_list = async {
+            relist.notified().await;
+            let mut retrier = Retrier::new("list again", Pace::Steady);
+            loop {
+                match timed_list().await {
+                    Err(error) => retrier.failed(error).await,
+                    listed => return listed,
                 }
-                Err(error) => error,
-            };
-            self.note_failure(&error).await;
-            pace.failed(&error).await;
+            }
+        };
+        listed = tokio::select! {
+            listed = further_list => listed,
+            Err(error) = watch(server, selector, &version, &mut seen) => Err(error),
+        };
+        if listed
+            .as_ref()
+            .is_err_and(|error| error.code() == Some(410))
+        {
+            tracing::debug!("a watch has expired; listing again");
+            version.take();
+            listed = timed_list().await;
         }
+    }
+}
+
+/// One watch after another, each from where the last one ended.
+async fn watch<T: Object>(
+    server: &Server,
+    selector: &str,
+    version: &RefCell<String>,
+    seen: &mut impl FnMut(Change<T>),
+) -> Result<(), ClusterError> {
+    let parameters = WatchParams::default()
+        .fields(selector)
+        .timeout(WATCH_SECONDS);
+    loop {
+        let start = Instant::now();
+        let request = Request::new(T::PATH).watch(&parameters, &version.borrow())?;
+        let events = server
+            .client
+            .request_events::<Versioned<T>>(request)
+            .await?;
+        let mut events = pin!(events);
+        while let Some(event) = events.next().await.transpose()? {
+            let reached = match event {
+                WatchEvent::Added(it) | WatchEvent::Modified(it) => {
+                    seen(Change::Applied(it.object));
+                    it.version
+                }
+                WatchEvent::Deleted(it) => {
+                    seen(Change::Deleted(it.object));
+                    it.version
+                }
+                WatchEvent::Bookmark(bookmark) => bookmark.metadata.resource_version,
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
+            };
+            version.replace(reached);
+        }
+        sleep_until(start + SHORTEST_WATCH).await;
     }
 }

@@ -3,7 +3,8 @@
 //! kube's own loader reads the proxy variables by other rules than Go's, and refuses
 //! lists that Go accepts, so it is not used.
 
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use kube::Config;
@@ -12,6 +13,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::host::Root;
+use crate::kubelet::KUBELET_ENVIRONMENT;
 use crate::proxy::{Address, Proxies, Target};
 
 pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
@@ -23,11 +25,38 @@ pub(super) struct Access {
     pub config: Config,
     /// The kubeconfig's `proxy-url`.
     named_proxy: Option<Address>,
+    pub sources: Sources,
+}
+
+/// The files that a connection follows from, each as it was then.
+#[derive(Default)]
+pub(super) struct Sources(Vec<(PathBuf, Option<FileVersion>)>);
+
+/// Inode, length and time of modification.
+type FileVersion = (u64, u64, i64, i64);
+
+impl Sources {
+    fn add(&mut self, path: PathBuf) {
+        self.0.push((path.clone(), version_of(&path)));
+    }
+
+    pub fn have_changed(&self) -> bool {
+        self.0.iter().any(|(path, then)| version_of(path) != *then)
+    }
+}
+
+fn version_of(path: &Path) -> Option<FileVersion> {
+    let file = path.metadata().ok()?;
+    Some((file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
 }
 
 impl Access {
     /// Kubelet's own.
     pub fn of_node(root: &Root) -> Result<Self> {
+        let mut sources = Sources::default();
+        for path in [KUBECONFIG, BOOTSTRAP_KUBECONFIG, KUBELET_ENVIRONMENT] {
+            sources.add(root.path(path));
+        }
         let text = match root.read_text(KUBECONFIG)? {
             None => root.read_text(BOOTSTRAP_KUBECONFIG)?,
             text => text,
@@ -41,8 +70,9 @@ impl Access {
         // The parser's message would quote the file, credentials and all.
         let mut kubeconfig = Kubeconfig::from_yaml(&text)
             .map_err(|_| anyhow!("{KUBECONFIG} is not a valid kubeconfig"))?;
-        locate_files(root, &mut kubeconfig)?;
-        Self::of(kubeconfig).with_context(|| format!("cannot use {KUBECONFIG}"))
+        locate_files(root, &mut kubeconfig, &mut sources)?;
+        let access = Self::of(kubeconfig).with_context(|| format!("cannot use {KUBECONFIG}"))?;
+        Ok(Self { sources, ..access })
     }
 
     /// From `KUBECONFIG`, or else the pod's service account.
@@ -53,6 +83,7 @@ impl Access {
             (_, Ok(config)) => Ok(Self {
                 config,
                 named_proxy: None,
+                sources: Sources::default(),
             }),
             (named, Err(_)) => {
                 let advice = "found no cluster: set KUBECONFIG to a valid kubeconfig, or run in a pod with a service account";
@@ -98,6 +129,7 @@ impl Access {
         Ok(Self {
             config,
             named_proxy: named_proxy.transpose()?,
+            sources: Sources::default(),
         })
     }
 
@@ -119,12 +151,13 @@ pub fn is_configured(root: &Root) -> bool {
 }
 
 /// Turns the node's paths into this machine's.
-fn locate_files(root: &Root, kubeconfig: &mut Kubeconfig) -> Result<()> {
-    let locate = |path: &mut Option<String>| {
+fn locate_files(root: &Root, kubeconfig: &mut Kubeconfig, sources: &mut Sources) -> Result<()> {
+    let mut locate = |path: &mut Option<String>| {
         if let Some(path) = path {
             let found = root.path(Path::new(KUBECONFIG).with_file_name(&*path));
             if found.exists() {
                 *path = found.to_string_lossy().into_owned();
+                sources.add(found);
             }
         }
     };

@@ -1,19 +1,27 @@
 //! The only code that talks to Kubernetes.
 
+mod api;
+mod condition;
 mod connection;
 mod cordon;
 pub mod endpoint;
+mod error;
+pub mod events;
 pub mod fleet;
 mod follow;
 mod kubeconfig;
-pub mod kubelet;
 mod node;
-pub mod pods;
-mod view;
+mod node_view;
+mod object;
+mod pod;
+mod server;
 
-pub use connection::{ClusterError, OwnNode};
-pub use cordon::{Balancers, Cause};
+pub use api::{Cluster, PodList};
+pub use condition::{Condition, ConditionStatus};
+pub use connection::OwnNode;
+pub use cordon::{Balancers, Cause, Cordon, CordonChange};
+pub use error::ClusterError;
 pub use kubeconfig::{BOOTSTRAP_KUBECONFIG, KUBECONFIG, is_configured};
-pub use kubelet::KUBELET_ENVIRONMENT;
-pub use node::{Condition, Registration, Severity, Taint, Truth};
-pub use view::View;
+pub use node::Registration;
+pub use node_view::NodeView;
+pub use pod::Pod;

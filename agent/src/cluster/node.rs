@@ -1,24 +1,27 @@
-//! What a node may say about itself: its registration, labels, conditions and Events.
+//! The requests behind [`Cluster`], and a Node's registration.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{
-    self as core, Event, EventSource, Node, NodeCondition, NodeSpec, NodeStatus, ObjectReference,
-};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{ObjectMeta, Patch};
-use kube::{Api, ResourceExt};
+use kube::api::{DeleteParams, EvictParams, Patch, Preconditions};
+use kube::core::Request;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use tokio::sync::{Notify, watch};
 
-use super::{Balancers, Cause, ClusterError, OwnNode, cordon};
-use crate::retry::retry;
+use super::condition::shorten;
+use super::events::Event;
+use super::follow::{self, Change};
+use super::object::{Object, Versioned};
+use super::{
+    Balancers, Cause, Cluster, ClusterError, Condition, Cordon, CordonChange, NodeView, OwnNode,
+    Pod, PodList, cordon, node_view, pod,
+};
+use crate::kubelet::flags::Taint;
+use crate::retry::{Pace, Retrier};
 
-const EVENT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 /// Kubelet and controllers write to the Node too, so an edit can lose a race.
 pub(super) const EDIT_TRIES: usize = 8;
-/// The API server refuses longer messages in newer Events.
-const MESSAGE_LIMIT: usize = 1000;
 
 /// What kubelet would register. It applies none of this to a Node that already
 /// exists, so the taints must be complete, the cloud provider's included.
@@ -30,65 +33,23 @@ pub struct Registration {
     pub taints: Vec<Taint>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Taint {
-    pub key: String,
-    pub value: Option<String>,
-    pub effect: String,
+fn nodes() -> Request {
+    Request::new(NodeView::PATH)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Condition {
-    /// The condition's `type`.
-    pub name: String,
-    pub status: Truth,
-    pub reason: String,
-    pub message: String,
+fn pods_beside(pod: &Pod) -> Request {
+    Request::new(format!("/api/v1/namespaces/{}/pods", pod.namespace))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Truth {
-    True,
-    False,
-    Unknown,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    Normal,
-    Warning,
-}
-
-impl Condition {
-    /// Node repair counts from the transition time, so only a new status moves it.
-    fn following(&self, old: Option<&NodeCondition>) -> NodeCondition {
-        let now = Time(Timestamp::now());
-        let status = format!("{:?}", self.status);
-        let since = old
-            .filter(|old| old.status == status)
-            .and_then(|old| old.last_transition_time.clone());
-        NodeCondition {
-            type_: self.name.clone(),
-            status,
-            reason: Some(self.reason.clone()),
-            message: Some(shorten(&self.message)),
-            last_transition_time: since.or(Some(now.clone())),
-            last_heartbeat_time: Some(now),
-        }
-    }
-}
-
-fn shorten(message: &str) -> String {
-    message[..message.floor_char_boundary(MESSAGE_LIMIT)].to_owned()
-}
-
-pub(super) fn condition<'a>(node: &'a Node, name: &str) -> Option<&'a NodeCondition> {
-    node.status
-        .as_ref()?
-        .conditions
-        .as_ref()?
-        .iter()
-        .find(|condition| condition.type_ == name)
+/// Pins a request to this pod, and not to a later one of the same name.
+fn deletion(pod: &Pod, grace_seconds: u32) -> DeleteParams {
+    let preconditions = Preconditions {
+        uid: Some(pod.uid.clone()),
+        resource_version: None,
+    };
+    DeleteParams::default()
+        .grace_period(grace_seconds)
+        .preconditions(preconditions)
 }
 
 impl OwnNode {
@@ -100,194 +61,263 @@ impl OwnNode {
         cause: Cause,
         conditions: &[Condition],
     ) -> Result<(), ClusterError> {
-        let taints = registration.taints.iter().map(|taint| core::Taint {
-            key: taint.key.clone(),
-            value: taint.value.clone(),
-            effect: taint.effect.clone(),
-            time_added: None,
-        });
-        let node = Node {
-            metadata: ObjectMeta {
-                name: Some(registration.name.clone()),
-                labels: Some(registration.labels.clone()),
-                annotations: Some([(cordon::CAUSES.into(), cause.name().into())].into()),
-                ..ObjectMeta::default()
+        let taint = |it: &Taint| json!({ "key": it.key, "value": it.value, "effect": it.effect });
+        let node = json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {
+                "name": registration.name,
+                "labels": registration.labels,
+                "annotations": { cordon::CAUSES: cause.name() },
             },
-            spec: Some(NodeSpec {
-                unschedulable: Some(true),
-                provider_id: Some(registration.provider_id.clone()),
-                taints: Some(taints.collect()),
-                ..NodeSpec::default()
-            }),
-            status: Some(NodeStatus {
-                conditions: Some(
-                    conditions
-                        .iter()
-                        .map(|condition| condition.following(None))
-                        .collect(),
-                ),
-                ..NodeStatus::default()
-            }),
-        };
-        let created = self.call(|to| async move {
-            Api::<Node>::all(to.client)
-                .create(&Default::default(), &node)
-                .await
+            "spec": {
+                "unschedulable": true,
+                "providerID": registration.provider_id,
+                "taints": Vec::from_iter(registration.taints.iter().map(taint)),
+            },
+            "status": { "conditions": Vec::from_iter(conditions.iter().map(|it| it.following(&[]))) },
         });
+        let created = self.call(|_| nodes().create(&Default::default(), node.to_string().into()));
         match created.await {
+            Ok(IgnoredAny) => Ok(()),
             Err(error) if error.code() == Some(409) => {
-                self.cordon(cause, Balancers::Keep).await?;
+                self.change_cordon(&CordonChange::placing(cause, Balancers::Keep))
+                    .await?;
                 self.set_conditions(conditions).await
             }
-            result => result.map(drop),
+            Err(error) => Err(error),
         }
     }
 
-    /// Sets conditions. Nothing is written when they already say the same.
-    pub async fn set_conditions(&self, conditions: &[Condition]) -> Result<(), ClusterError> {
-        let node = self.get().await?;
-        let mut changed = Vec::new();
-        for wanted in conditions {
-            let old = condition(&node, &wanted.name);
-            let new = wanted.following(old);
-            if old.is_none_or(|old| {
-                (&old.status, &old.reason, &old.message) != (&new.status, &new.reason, &new.message)
-            }) {
-                changed.push(new);
-            }
-        }
-        if changed.is_empty() {
-            return Ok(());
-        }
-        let patch = Patch::Strategic(json!({ "status": { "conditions": changed } }));
-        self.call(|to| async move {
-            Api::<Node>::all(to.client)
-                .patch_status(&to.name, &Default::default(), &patch)
-                .await
-        })
-        .await
-        .map(drop)
+    pub async fn view(&self) -> Result<NodeView, ClusterError> {
+        Ok(self.get().await?.object)
     }
 
-    /// Sets labels, and removes those whose value is `None`.
-    pub async fn set_labels(
-        &self,
-        labels: &BTreeMap<String, Option<String>>,
-    ) -> Result<(), ClusterError> {
-        self.edit(|node| {
-            let differs = labels
-                .iter()
-                .any(|(key, value)| node.labels().get(key) != value.as_ref());
-            differs.then(|| json!({ "metadata": { "labels": labels } }))
-        })
-        .await
-        .map(drop)
+    pub async fn pods(&self) -> Result<Vec<Pod>, ClusterError> {
+        let to = self.connection().await?;
+        let pods = follow::list(&to.server, &format!("spec.nodeName={}", to.name)).await;
+        Ok(pods
+            .map_err(|error| error.on_route(to.server.route.as_ref()))?
+            .object)
     }
 
-    /// Raises an Event about the Node. Callers limit the rate.
-    pub async fn raise(
-        &self,
-        severity: Severity,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), ClusterError> {
-        self.call(|to| async move {
-            let now = Some(Time(Timestamp::now()));
-            let event = Event {
-                metadata: ObjectMeta {
-                    generate_name: Some(format!("{}.gpu-node-agent-", to.name)),
-                    ..ObjectMeta::default()
-                },
-                // Like kubelet's, with the name for a UID; `kubectl describe node` looks for that.
-                involved_object: ObjectReference {
-                    kind: Some("Node".into()),
-                    name: Some(to.name.clone()),
-                    uid: Some(to.name.clone()),
-                    ..ObjectReference::default()
-                },
-                type_: Some(format!("{severity:?}")),
-                reason: Some(reason.into()),
-                message: Some(shorten(message)),
-                source: Some(EventSource {
-                    component: Some("gpu-node-agent".into()),
-                    host: Some(to.name),
-                }),
-                count: Some(1),
-                first_timestamp: now.clone(),
-                last_timestamp: now,
-                ..Event::default()
-            };
-            Api::<Event>::namespaced(to.client, "default")
-                .create(&Default::default(), &event)
-                .await
-        })
-        .await
-        .map(drop)
-    }
-
-    /// Raises an Event in the background, for callers that must not wait for it.
-    pub fn raise_soon(&self, severity: Severity, reason: &'static str, message: String) {
-        let node = self.clone();
-        tokio::spawn(async move {
-            if let Err(error) =
-                retry(EVENT_PATIENCE, || node.raise(severity, reason, &message)).await
-            {
-                tracing::warn!(reason, %error, "cannot raise an Event");
-            }
-        });
-    }
-
-    pub(super) async fn get(&self) -> Result<Node, ClusterError> {
-        self.call(|to| async move { Api::<Node>::all(to.client).get(&to.name).await })
+    async fn get(&self) -> Result<Versioned<NodeView>, ClusterError> {
+        self.call(|name| nodes().get(name, &Default::default()))
             .await
     }
 
     /// Applies the merge patch that `change` makes of the current Node, unless
-    /// the Node has moved on meanwhile. Says whether there was a patch.
-    pub(super) async fn edit(
+    /// the Node has moved on meanwhile. Returns the Node as it was.
+    async fn edit(
         &self,
-        change: impl Fn(&Node) -> Option<Value>,
-    ) -> Result<bool, ClusterError> {
+        change: impl Fn(&NodeView) -> Option<Value>,
+    ) -> Result<NodeView, ClusterError> {
         let mut tries = 0;
         loop {
-            let node = self.get().await?;
-            let Some(mut patch) = change(&node) else {
-                return Ok(false);
+            let Versioned { version, object } = self.get().await?;
+            let Some(mut patch) = change(&object) else {
+                return Ok(object);
             };
-            patch["metadata"]["resourceVersion"] = json!(node.resource_version());
-            let patched = self.call(|to| async move {
-                Api::<Node>::all(to.client)
-                    .patch(&to.name, &Default::default(), &Patch::Merge(patch))
-                    .await
-            });
+            patch["metadata"]["resourceVersion"] = json!(version);
+            let patched =
+                self.call(|name| nodes().patch(name, &Default::default(), &Patch::Merge(patch)));
             tries += 1;
             match patched.await {
                 Err(error) if error.code() == Some(409) && tries < EDIT_TRIES => {}
-                result => return result.map(|_| true),
+                result => return result.map(|IgnoredAny| object),
             }
+        }
+    }
+
+    async fn patch_pod_status(&self, pod: &Pod, mut patch: Value) -> Result<(), ClusterError> {
+        patch["metadata"]["uid"] = json!(pod.uid);
+        let patch = Patch::Strategic(patch);
+        let patched = self.call(|_| {
+            pods_beside(pod).patch_subresource("status", &pod.name, &Default::default(), &patch)
+        });
+        patched.await.map(|IgnoredAny| ())
+    }
+
+    /// Follows the objects whose `field` is this node's name, for ever.
+    async fn follow<T: Object>(
+        &self,
+        task: &'static str,
+        field: &str,
+        relist: &Notify,
+        mut seen: impl FnMut(Change<T>),
+    ) {
+        let mut retrier = Retrier::new(task, Pace::Steady);
+        loop {
+            let error = match self.connection().await {
+                Ok(to) => {
+                    let selector = format!("{field}={}", to.name);
+                    let followed = follow::until_failure(&to.server, &selector, relist, |change| {
+                        if matches!(change, Change::Listed(..)) {
+                            retrier.succeeded();
+                        }
+                        seen(change);
+                    });
+                    tokio::select! {
+                        error = followed => error,
+                        () = self.superseded(&to) => continue,
+                    }
+                }
+                Err(error) => error,
+            };
+            self.note_failure(&error).await;
+            retrier.failed(error).await;
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Cluster for OwnNode {
+    async fn name(&self) -> Result<String, ClusterError> {
+        Ok(self.connection().await?.name)
+    }
 
-    #[test]
-    fn only_a_new_status_restarts_the_time_that_node_repair_counts() {
-        let condition = |status, reason: &str| Condition {
-            name: "AcceleratedHardwareReady".into(),
-            status,
-            reason: reason.into(),
-            message: String::new(),
+    async fn follow_node(&self, node: &watch::Sender<Option<NodeView>>) {
+        self.follow(
+            "follow the Node",
+            "metadata.name",
+            &Notify::new(),
+            |change| {
+                let new = match change {
+                    Change::Listed(_, None) => return,
+                    Change::Listed(_, Some(mut nodes)) => nodes.pop(),
+                    Change::Applied(node) => Some(node),
+                    Change::Deleted(_) => None,
+                };
+                node.send_if_modified(|old| std::mem::replace(old, new) != *old);
+            },
+        )
+        .await
+    }
+
+    async fn follow_pods(&self, pods: &watch::Sender<PodList>, relist: &Notify) {
+        self.follow(
+            "follow the node's pods",
+            "spec.nodeName",
+            relist,
+            |change: Change<Pod>| {
+                pods.send_if_modified(|pods| match change {
+                    Change::Listed(asked, list) => {
+                        if let Some(list) = list {
+                            pods.by_uid.clear();
+                            pods.by_uid
+                                .extend(list.into_iter().map(|pod| (pod.uid.clone(), pod)));
+                        }
+                        pods.listed = Some(asked);
+                        true
+                    }
+                    Change::Applied(pod) => {
+                        pods.by_uid.insert(pod.uid.clone(), pod.clone()) != Some(pod)
+                    }
+                    Change::Deleted(pod) => pods.by_uid.remove(&pod.uid).is_some(),
+                });
+            },
+        )
+        .await
+    }
+
+    async fn change_cordon(&self, change: &CordonChange) -> Result<Cordon, ClusterError> {
+        let edited = self.edit(|node| {
+            let new = node.cordon.after(change);
+            (new != node.cordon).then(|| new.patch())
+        });
+        Ok(edited.await?.cordon)
+    }
+
+    async fn set_conditions(&self, conditions: &[Condition]) -> Result<(), ClusterError> {
+        let shown = self.view().await?.conditions;
+        let changed = conditions.iter().filter(|it| !it.is_among(&shown));
+        let changed = Vec::from_iter(changed.map(|it| it.following(&shown)));
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let patch = Patch::Strategic(json!({ "status": { "conditions": changed } }));
+        let patched = self
+            .call(|name| nodes().patch_subresource("status", name, &Default::default(), &patch));
+        patched.await.map(|IgnoredAny| ())
+    }
+
+    async fn set_labels(&self, labels: &BTreeMap<String, String>) -> Result<(), ClusterError> {
+        let edited = self.edit(|node| {
+            let differs = labels
+                .iter()
+                .any(|(key, value)| node.labels.get(key) != Some(value));
+            differs.then(|| json!({ "metadata": { "labels": labels } }))
+        });
+        edited.await.map(drop)
+    }
+
+    async fn restore_settings(&self, text: &str) -> Result<(), ClusterError> {
+        let patch = || json!({ "metadata": { "annotations": { node_view::SETTINGS: text } } });
+        self.edit(|node| node.settings.is_none().then(patch))
+            .await
+            .map(drop)
+    }
+
+    async fn raise(&self, event: &Event) -> Result<(), ClusterError> {
+        let time = format!("{:.0}", event.at);
+        let raised = self.call(|name| {
+            let body = json!({
+                "apiVersion": "v1",
+                "kind": "Event",
+                // A name of its own, so that a try whose answer was lost makes no second Event.
+                "metadata": { "name": format!("{name:.200}.gpu-node-agent-{:x}", event.id) },
+                // Like kubelet's, with the name for a UID; `kubectl describe node` looks for that.
+                "involvedObject": { "kind": "Node", "name": name, "uid": name },
+                "type": if event.reason.is_warning() { "Warning" } else { "Normal" },
+                "reason": event.reason.to_string(),
+                "message": shorten(&event.message),
+                "source": { "component": "gpu-node-agent", "host": name },
+                "count": 1,
+                "firstTimestamp": time,
+                "lastTimestamp": time,
+            });
+            Request::new("/api/v1/namespaces/default/events")
+                .create(&Default::default(), body.to_string().into())
+        });
+        match raised.await {
+            Err(error) if error.code() == Some(409) => Ok(()),
+            result => result.map(|IgnoredAny| ()),
+        }
+    }
+
+    async fn tell(&self, pod: &Pod, news: Option<(&str, Timestamp)>) -> Result<(), ClusterError> {
+        let (reason, time) = news
+            .map(|(reason, time)| (reason, format!("{time:.0}")))
+            .unzip();
+        let annotations = json!({ pod::REASON: reason, pod::DEADLINE: time });
+        // A node may not patch its pods, but their status subresource takes annotations.
+        self.patch_pod_status(pod, json!({ "metadata": { "annotations": annotations } }))
+            .await
+    }
+
+    async fn evict(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {
+        let eviction = EvictParams {
+            delete_options: Some(deletion(pod, grace_seconds)),
+            ..EvictParams::default()
         };
-        let long_ago = Some(Time(Timestamp::UNIX_EPOCH));
-        let old = NodeCondition {
-            last_transition_time: long_ago.clone(),
-            ..condition(Truth::False, "GpuLost").following(None)
-        };
-        let since = |new: Condition| new.following(Some(&old)).last_transition_time;
-        assert_eq!(since(condition(Truth::False, "RowRemapFailed")), long_ago);
-        assert!(since(condition(Truth::True, "GpuLost")) > long_ago);
+        let evicted = self.call(|_| pods_beside(pod).evict(&pod.name, &eviction));
+        evicted.await.map(|IgnoredAny| ())
+    }
+
+    async fn mark_disrupted(&self, pod: &Pod, reason: &str) -> Result<(), ClusterError> {
+        let condition = json!({
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "DeletionByGpuNodeAgent",
+            "message": format!("The node is going ({reason}), and the pod could not be evicted in time"),
+            "lastTransitionTime": format!("{:.0}", Timestamp::now()),
+        });
+        self.patch_pod_status(pod, json!({ "status": { "conditions": [condition] } }))
+            .await
+    }
+
+    async fn delete(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {
+        let deleted =
+            self.call(|_| pods_beside(pod).delete(&pod.name, &deletion(pod, grace_seconds)));
+        deleted.await.map(|IgnoredAny| ())
     }
 }

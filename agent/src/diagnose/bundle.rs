@@ -11,8 +11,8 @@ use regex_lite::Regex;
 
 use super::doctor::Diagnosis;
 use super::status;
-use crate::cluster::KUBELET_ENVIRONMENT;
 use crate::host::{Root, journal};
+use crate::kubelet::KUBELET_ENVIRONMENT;
 use crate::proxy;
 use crate::settings::Settings;
 

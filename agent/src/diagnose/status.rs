@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::cluster;
+use crate::drain::ManualDrain;
+use crate::health::control::Orders;
 use crate::host::journal::{self, BootStep};
 use crate::host::systemd::Systemd;
 use crate::host::{Root, state};
 use crate::interruption::lifecycle;
-use crate::watch::snapshot::Snapshot;
+use crate::watch::Snapshot;
 
 const RUN: &str = "gpu-node-agent-run";
 pub(super) const WATCH: &str = "gpu-node-agent-watch";
@@ -24,6 +27,8 @@ pub struct Status {
     pub timeline: Vec<BootStep>,
     #[serde(flatten)]
     pub watch: Snapshot,
+    pub manual_drain: Option<ManualDrain>,
+    pub health_paused_until: Option<Timestamp>,
 }
 
 pub async fn gather(root: &Root) -> Result<Status> {
@@ -44,8 +49,16 @@ pub async fn gather(root: &Root) -> Result<Status> {
     };
     // What a daemon that has stopped left behind is no longer so.
     let watch = snapshot.filter(|_| watched).unwrap_or_default();
-    let phase = match &watch.drain {
-        Some(drain) if drain.progress.empty => "drained",
+    let manual_drain = state::load::<ManualDrain>(root)?;
+    let orders = Orders::read(root);
+    let by_hand = manual_drain.as_ref().map(|drain| &drain.progress);
+    let phase = match watch
+        .drain
+        .as_ref()
+        .map(|drain| &drain.progress)
+        .or(by_hand)
+    {
+        Some(progress) if progress.empty => "drained",
         Some(_) => "draining",
         None if watch.health.standing == "quarantined" => "quarantined",
         None if lifecycle::is_put_off(root) => "warming",
@@ -60,5 +73,7 @@ pub async fn gather(root: &Root) -> Result<Status> {
         timeline: journal::boot_steps(root).await.unwrap_or_default(),
         units,
         watch,
+        manual_drain,
+        health_paused_until: orders.paused_until.filter(|_| orders.is_paused()),
     })
 }

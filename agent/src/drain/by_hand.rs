@@ -4,19 +4,40 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use serde::Serialize;
-use tokio::sync::watch;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
 
-use super::notice_file::NoticeFile;
-use super::schedule::{Schedule, holds};
-use super::{Deadline, Drainer, Order, Status, requests};
-use crate::cluster::{Balancers, Cause, OwnNode};
+use super::schedule::{Schedule, Turns, holds};
+use super::{Deadline, DrainReason, Drainer, Goal, Order, Status, notice_file};
+use crate::cluster::events::EventQueue;
+use crate::cluster::{Balancers, Cause, Cluster, CordonChange, OwnNode, PodList};
 use crate::host::Root;
 use crate::host::clock::Clock;
+use crate::host::containers::Containers;
+use crate::host::state::{self, Stored};
+use crate::retry::retry;
 use crate::settings::interruption::Drain;
 
 /// After a hard deadline or the longest hold, the time that pods get to finish going.
 const LAST_WAIT: Duration = Duration::from_secs(60);
+/// For the last Events, and for each annotation that is taken back.
+const SHORT_WAIT: Duration = Duration::from_secs(3);
+
+/// What `status` shows of a drain by hand, from its start until the node is uncordoned.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ManualDrain {
+    pub started: Timestamp,
+    pub deadline: Option<Timestamp>,
+    /// As the command last saw it.
+    #[serde(flatten)]
+    pub progress: Status,
+}
+
+impl Stored for ManualDrain {
+    const FOLDER: &'static str = state::RUNTIME_FOLDER;
+    const FILE: &'static str = "manual-drain.json";
+}
 
 /// What a drain would do with one pod.
 #[derive(Serialize)]
@@ -33,13 +54,14 @@ pub struct Planned {
 fn order(within: Option<Duration>) -> Order {
     let now = Timestamp::now();
     Order {
-        reason: "manual".into(),
+        reason: DrainReason::Manual,
         started: now,
         deadline: within.map(|within| Deadline {
             at: now + within,
             since: now,
         }),
         open_since: within.is_none().then_some(now),
+        hold_limit: None,
         cordoned: true,
     }
 }
@@ -55,8 +77,9 @@ pub async fn preview(
         .context("cannot list the node's pods")?;
     let order = order(within);
     let after = |time: Timestamp| time.duration_since(order.started).as_secs().max(0);
+    let turns = Turns::among(pods.iter().filter(|pod| !pod.stays));
     let planned = pods.iter().map(|pod| {
-        let schedule = (!pod.stays).then(|| Schedule::new(pod, &order, settings));
+        let schedule = (!pod.stays).then(|| Schedule::new(pod, &order, settings, &turns));
         Planned {
             pod: pod.title(),
             action: if pod.stays {
@@ -66,7 +89,9 @@ pub async fn preview(
             } else {
                 "evict"
             },
-            evict_after_seconds: schedule.map(|schedule| after(schedule.evict_at)),
+            evict_after_seconds: schedule
+                .filter(|it| !it.waits_without_end)
+                .map(|it| after(it.evict_at)),
             grace_seconds: schedule.map(|schedule| schedule.grace(schedule.evict_at)),
             force_after_seconds: schedule
                 .and_then(|schedule| Some(after(schedule.cutoff?.force_at))),
@@ -75,15 +100,16 @@ pub async fn preview(
     Ok(planned.collect())
 }
 
-/// Cordons and drains. `within` is a hard deadline, and `timeout` is when to stop waiting.
+/// Cordons and drains. `within` is a hard deadline, and `time_limit` is when to stop waiting.
 pub async fn drain_now(
     root: &Root,
     settings: &Drain,
     within: Option<Duration>,
-    timeout: Option<Duration>,
+    time_limit: Option<Duration>,
 ) -> Result<Status> {
     let node = OwnNode::new(root);
-    node.cordon(Cause::Manual, Balancers::Exclude)
+    let cordon = CordonChange::placing(Cause::Manual, Balancers::Exclude);
+    node.change_cordon(&cordon)
         .await
         .context("cannot cordon the node")?;
     tracing::info!(
@@ -92,49 +118,77 @@ pub async fn drain_now(
         "cordoned the node"
     );
 
-    let timeout = timeout.unwrap_or(within.unwrap_or(settings.max_seconds.duration()) + LAST_WAIT);
+    let time_limit =
+        time_limit.unwrap_or(within.unwrap_or(settings.max_seconds.duration()) + LAST_WAIT);
+    let order = order(within);
+    let (started, deadline) = (order.started, order.deadline.map(|deadline| deadline.at));
     let drainer = Drainer {
-        root: root.clone(),
-        node,
-        settings: settings.clone(),
-        clock: Clock::default(),
+        root,
+        cluster: &node,
+        clock: &Clock::default(),
+        events: &EventQueue::default(),
+        pods: &watch::Sender::new(PodList::default()),
+        relist: &Notify::new(),
+        status: &watch::Sender::default(),
         resumable: false,
     };
-    let orders = watch::Sender::new(Some(order(within)));
-    let (status, mut progress) = watch::channel(Status::default());
+    let goal = watch::Sender::new(Goal::Drain(order, settings.clone()));
+    let record = |progress: &Status| ManualDrain {
+        started,
+        deadline,
+        progress: progress.clone(),
+    };
+    let drain = async {
+        let mut progress = drainer.status.subscribe();
+        let recorded = |status: &Status| {
+            state::remember(root, &record(status));
+            status.empty
+        };
+        tokio::select! {
+            () = drainer.run(goal.subscribe(), Containers::new(root)) => {}
+            () = node.follow_pods(drainer.pods, drainer.relist) => {}
+            _ = progress.wait_for(recorded) => {}
+            () = sleep(time_limit) => {}
+        }
+        let _ = timeout(SHORT_WAIT, drainer.events.flushed()).await;
+    };
     tokio::select! {
-        _ = drainer.run(orders.subscribe(), &status) => {}
-        _ = progress.wait_for(|status| status.empty) => {}
-        () = tokio::time::sleep(timeout) => {}
+        () = drain => {}
+        () = drainer.events.deliver(async |event| node.raise(event).await) => {}
     }
-    Ok(status.borrow().clone())
+    Ok(drainer.status.borrow().clone())
 }
 
 /// Lifts the cordon of these causes. Returns those for which the node stays cordoned.
 pub async fn undo(root: &Root, causes: &[Cause]) -> Result<Vec<String>> {
     let node = OwnNode::new(root);
-    for &cause in causes {
-        if node
-            .uncordon(cause)
-            .await
-            .context("cannot uncordon the node")?
+    let change = CordonChange {
+        place: Vec::new(),
+        lift: causes.into(),
+    };
+    let before = node
+        .change_cordon(&change)
+        .await
+        .context("cannot uncordon the node")?;
+    for cause in causes.iter().filter(|&&cause| before.is_placed_for(cause)) {
+        tracing::info!(step = "uncordon", cause = cause.name(), "lifted a cordon");
+    }
+    state::remove::<ManualDrain>(root)?;
+    let cordon = before.after(&change);
+    // While the daemon has a cause of its own, what the pods were told may be its doing.
+    if !cordon.is_placed_for(Cause::Health) && !cordon.is_placed_for(Cause::Notice) {
+        notice_file::remove(root)?;
+        for pod in node
+            .pods()
+            .await?
+            .iter()
+            .filter(|pod| pod.told && pod.deleted_by.is_none())
         {
-            tracing::info!(step = "uncordon", cause = cause.name(), "lifted a cordon");
+            if let Err(error) = retry(SHORT_WAIT, || node.tell(pod, None)).await {
+                tracing::warn!(pod = pod.title(), %error, "cannot take back a pod's notice");
+            }
         }
     }
-    let cordon = node.view().await?.cordon;
-    let remaining: Vec<String> = if cordon.is_placed() {
-        cordon.causes().into_iter().map(Into::into).collect()
-    } else {
-        Vec::new()
-    };
-    // While the daemon has a cause of its own, what the pods were told may be its doing.
-    if ![Cause::Health, Cause::Notice]
-        .iter()
-        .any(|cause| remaining.iter().any(|name| name == cause.name()))
-    {
-        NoticeFile::new(root).remove();
-        requests::take_back(&node, node.pods().await?.iter()).await;
-    }
-    Ok(remaining)
+    let remaining = cordon.causes().into_iter().filter(|_| cordon.is_placed());
+    Ok(remaining.map(Into::into).collect())
 }

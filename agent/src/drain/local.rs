@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::Order;
 use super::steps::Local;
-use crate::cluster::pods::Pod;
-use crate::host::Root;
-use crate::host::containers::{Containers, Signal};
+use crate::cluster::Pod;
+use crate::host::containers::{Runtime, Signal};
 use crate::host::state::{self, Stored};
 use crate::retry::Outage;
 
@@ -19,6 +19,9 @@ const NEWS: SignedDuration = SignedDuration::from_mins(1);
 /// this outlives a crash of the agent.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sent {
+    /// The reason and the start of the drain that they were sent for.
+    #[serde(default)]
+    drain: Option<(String, Timestamp)>,
     /// By pod UID, the time that it was warned of.
     warned: BTreeMap<String, Timestamp>,
     /// Container IDs. Kubelet restarts what we stop, and the new ones get their turn.
@@ -31,33 +34,49 @@ impl Stored for Sent {
     const FILE: &'static str = "signals.json";
 }
 
-pub struct Signaller {
-    containers: Containers,
+impl Sent {
+    /// Whether this was left by the same drain. Either mark may have changed
+    /// since: a cause may have joined or ended, or a disk may have lost the start.
+    pub fn belongs_to(&self, order: &Order) -> bool {
+        let drain = self.drain.as_ref();
+        drain.is_none_or(|(reason, started)| {
+            *started == order.started || *reason == order.reason.to_string()
+        })
+    }
+}
+
+pub struct Signaller<'a, R> {
+    containers: &'a mut R,
     pub sent: Sent,
     outage: Outage,
 }
 
-impl Signaller {
-    pub fn new(root: &Root, sent: Sent) -> Self {
+impl<'a, R: Runtime> Signaller<'a, R> {
+    pub fn new(containers: &'a mut R, sent: Sent) -> Self {
         Self {
-            containers: Containers::new(root),
+            containers,
             sent,
             outage: Outage::new("signal containers"),
         }
     }
 
-    /// Takes the steps that have not been taken yet, and says whether there were any.
-    pub fn take(&mut self, mut steps: Vec<(&Pod, Local)>) -> bool {
-        steps.retain(|(pod, step)| match step {
-            Local::Warn(time) => self
-                .sent
-                .warned
-                .get(&pod.uid)
-                .is_none_or(|old| *time + NEWS < *old),
-            _ => true,
-        });
+    /// Takes the steps that have not been taken yet, and says whether `sent` has changed.
+    pub fn take(&mut self, order: &Order, mut steps: Vec<(&Pod, Local)>) -> bool {
+        let drain = Some((order.reason.to_string(), order.started));
+        let mut changed = std::mem::replace(&mut self.sent.drain, drain) != self.sent.drain;
+        steps.retain(
+            |(pod, step)| match (step, self.sent.warned.get_mut(&pod.uid)) {
+                (Local::Warn(time), Some(old)) => {
+                    // Time that is added later can be cut again.
+                    changed |= *time > *old;
+                    *old = *time.max(old);
+                    *time + NEWS < *old
+                }
+                _ => true,
+            },
+        );
         if steps.is_empty() {
-            return false;
+            return changed;
         }
         if let Err(error) = self.containers.refresh() {
             self.outage.failed(error);
@@ -66,7 +85,7 @@ impl Signaller {
         for (pod, step) in steps {
             self.take_one(pod, step);
         }
-        self.sent != before
+        changed || self.sent != before
     }
 
     fn take_one(&mut self, pod: &Pod, step: Local) {

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Order;
+use super::{DrainReason, Order};
 use crate::host::Root;
 use crate::retry::Outage;
 
@@ -31,23 +32,26 @@ impl NoticeFile {
     pub fn write(&mut self, order: &Order, stops: impl Iterator<Item = (String, Timestamp)>) {
         let text = |time: Timestamp| format!("{time:.0}");
         let content = json!({
-            "reason": order.reason,
+            "reason": order.reason.to_string(),
             "deadline": order.deadline.map(|deadline| text(deadline.at)),
             "pods": stops.map(|(pod, time)| (pod, text(time))).collect::<BTreeMap<_, _>>(),
         });
         let content = format!("{content:#}\n");
         if content != self.written {
-            match self.root.write(PATH, &content, 0o644) {
-                Ok(_) => self.written = content,
+            match self.root.write_unsynced(PATH, &content, 0o644) {
+                Ok(()) => self.written = content,
                 Err(error) => self.outage.failed(error),
             }
         }
     }
+}
 
-    pub fn remove(&mut self) {
-        self.written.clear();
-        if let Err(error) = self.root.remove(PATH) {
-            self.outage.failed(error);
-        }
-    }
+pub fn remove(root: &Root) -> Result<()> {
+    root.remove(PATH).map(drop)
+}
+
+pub fn is_of_manual_drain(root: &Root) -> bool {
+    let text = root.read_text(PATH).ok().flatten().unwrap_or_default();
+    let content: Value = serde_json::from_str(&text).unwrap_or_default();
+    content["reason"] == DrainReason::Manual.to_string()
 }

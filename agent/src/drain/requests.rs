@@ -2,23 +2,26 @@
 
 use std::time::Duration;
 
+use super::DrainReason;
 use super::steps::Request;
-use crate::cluster::pods::Pod;
-use crate::cluster::{ClusterError, OwnNode, Severity};
+use crate::cluster::events::{EventQueue, EventReason};
+use crate::cluster::{Cluster, ClusterError, Pod};
 
 /// The condition matters less than the SIGTERM that waits behind it.
-const MARK_TIMEOUT: Duration = Duration::from_secs(1);
+const MARK_TIMEOUT: Duration = Duration::from_millis(800);
 
 pub async fn send(
-    node: &OwnNode,
+    cluster: &impl Cluster,
+    events: &EventQueue,
     pod: &Pod,
     request: Request,
-    reason: &str,
+    reason: DrainReason,
 ) -> Result<(), ClusterError> {
     let title = pod.title();
     match request {
-        Request::Tell(time) => {
-            node.tell(pod, Some((reason, time))).await?;
+        Request::Tell(None) => cluster.tell(pod, None).await?,
+        Request::Tell(Some((reason, time))) => {
+            cluster.tell(pod, Some((&reason.to_string(), time))).await?;
             tracing::info!(
                 step = "tell",
                 pod = title,
@@ -27,7 +30,7 @@ pub async fn send(
             );
         }
         Request::Evict { grace } => {
-            node.evict(pod, grace).await?;
+            cluster.evict(pod, grace).await?;
             tracing::info!(
                 step = "evict",
                 pod = title,
@@ -36,22 +39,25 @@ pub async fn send(
             );
         }
         Request::Force { grace } => {
-            let _ = tokio::time::timeout(MARK_TIMEOUT, node.mark_disrupted(pod, reason)).await;
-            node.delete(pod, grace).await?;
+            let _ = tokio::time::timeout(
+                MARK_TIMEOUT,
+                cluster.mark_disrupted(pod, &reason.to_string()),
+            )
+            .await;
+            cluster.delete(pod, grace).await?;
             tracing::warn!(
                 step = "delete",
                 pod = title,
                 grace_seconds = grace,
                 "deleted a pod that could not be evicted in time"
             );
-            node.raise_soon(
-                Severity::Warning,
-                "DisruptionBudgetOverridden",
+            events.add(
+                EventReason::DisruptionBudgetOverridden,
                 format!("Deleted {title} at the last moment before the deadline"),
             );
         }
         Request::Shorten { grace } => {
-            node.delete(pod, grace).await?;
+            cluster.delete(pod, grace).await?;
             tracing::info!(
                 step = "shorten",
                 pod = title,
@@ -63,11 +69,28 @@ pub async fn send(
     Ok(())
 }
 
-/// Takes our annotations off those of the pods that have them.
-pub async fn take_back(node: &OwnNode, pods: impl Iterator<Item = &Pod>) {
-    for pod in pods.filter(|pod| pod.told && pod.deleted_by.is_none()) {
-        if let Err(error) = node.tell(pod, None).await {
-            tracing::warn!(pod = pod.title(), %error, "cannot take back a pod's notice");
-        }
-    }
+pub fn report_stuck(events: &EventQueue, pod: &Pod) {
+    let title = pod.title();
+    tracing::warn!(
+        step = "stuck",
+        pod = title,
+        "a pod is still Terminating long past its grace; no longer waiting for it"
+    );
+    events.add(
+        EventReason::PodStuckTerminating,
+        format!("No longer waiting for {title}, which is still Terminating long past its grace period; see its finalizers and kubelet's log"),
+    );
+}
+
+pub fn report_returned(events: &EventQueue, pod: &Pod) {
+    let title = pod.title();
+    tracing::warn!(
+        step = "returned",
+        pod = title,
+        "a stopped pod's replacement came back to the node; leaving it"
+    );
+    events.add(
+        EventReason::PodReturned,
+        format!("Leaving {title}, which replaces a pod that was stopped here; a cordon keeps no pod away that tolerates it or names the node"),
+    );
 }

@@ -4,11 +4,11 @@
 use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
+use super::schedule::Schedule;
 use super::schedule::tests::{at, order, pod};
-use super::schedule::{Deadline, Order, Schedule};
 use super::steps::{Local, Progress, Request};
-use crate::cluster::ClusterError;
-use crate::cluster::pods::Pod;
+use super::{Deadline, Order};
+use crate::cluster::{ClusterError, Pod};
 use crate::settings::Seconds;
 use crate::settings::interruption::Drain;
 
@@ -25,7 +25,7 @@ enum Server {
 }
 
 #[derive(Debug, Default)]
-struct Outcome {
+struct PodHistory {
     /// When the pod got SIGTERM, from kubelet or from us.
     terminated: Option<Timestamp>,
     /// When it would be gone if it ignored that.
@@ -63,68 +63,70 @@ fn play(
     settings: &Drain,
     notices: &[(i64, i64)],
     open: bool,
-) -> Outcome {
-    let (mut progress, mut outcome) = (Progress::default(), Outcome::default());
-    let mut pending: Option<(Request, Timestamp)> = None;
+) -> PodHistory {
+    let (mut progress, mut history) = (Progress::new(&pod, at(0)), PodHistory::default());
+    let mut pending: Vec<(Request, Timestamp)> = Vec::new();
     let mut now = at(0) - TICK;
-    while now < at(HORIZON) && outcome.gone.is_none_or(|gone| now < gone) {
+    while now < at(HORIZON) && history.gone.is_none_or(|gone| now < gone) {
         now += TICK;
         let Some(order) = order_at(now, notices, open) else {
             continue;
         };
-        let schedule = Schedule::new(&pod, &order, settings);
+        let schedule = Schedule::alone(&pod, &order, settings);
         for step in progress.local(&pod, &order, &schedule, now) {
             match step {
-                Local::Warn(_) => _ = outcome.warned.get_or_insert(now),
+                Local::Warn(_) => _ = history.warned.get_or_insert(now),
                 Local::Terminate => {
-                    outcome.terminated.get_or_insert(now);
-                    outcome.overridden.get_or_insert(now);
+                    history.terminated.get_or_insert(now);
+                    history.overridden.get_or_insert(now);
                 }
-                Local::Kill => outcome.gone = Some(now),
+                Local::Kill => history.gone = Some(now),
             }
         }
         if let Some(request) = progress.request(&pod, &order, &schedule, now) {
-            progress.sent(now);
+            progress.sent(request, now);
             let delay = if let Server::Unreachable(seconds) = server {
                 seconds
             } else {
                 0
             };
-            pending = Some((request, now + SignedDuration::from_secs(delay)));
+            pending.push((request, now + SignedDuration::from_secs(delay)));
         }
-        let Some((request, _)) = pending.take_if(|(_, due)| *due <= now) else {
+        let Some((request, _)) = pending.extract_if(.., |(_, due)| *due <= now).next() else {
             continue;
         };
         let result = match (server, request) {
             (Server::Unreachable(_), _) => Err(ClusterError::Unreachable(String::new())),
             (Server::Refusing(code), Request::Evict { .. }) => Err(ClusterError::Answer {
                 code,
-                message: String::new(),
+                message: "it would violate the pod's disruption budget".into(),
             }),
-            (_, Request::Tell(time)) => {
-                outcome.told = Some(time);
+            (_, Request::Tell(news)) => {
+                history.told = news.map(|(_, time)| time);
                 Ok(())
             }
             (
                 _,
                 Request::Evict { grace } | Request::Force { grace } | Request::Shorten { grace },
             ) => {
-                let gone = now + SignedDuration::from_secs(grace.into());
+                // The server counts every grace period from the first deletion.
+                let gone =
+                    *pod.deleted_at.get_or_insert(now) + SignedDuration::from_secs(grace.into());
                 pod.deleted_by = Some(pod.deleted_by.map_or(gone, |old| old.min(gone)));
                 // Kubelet keeps to the first grace period that it hears of.
                 if !matches!(request, Request::Shorten { .. }) {
-                    outcome.gone = Some(gone);
-                    outcome.terminated.get_or_insert(now);
+                    history.gone = Some(gone);
+                    history.terminated.get_or_insert(now);
                 }
                 if matches!(request, Request::Force { .. }) {
-                    outcome.overridden.get_or_insert(now);
+                    history.overridden.get_or_insert(now);
                 }
                 Ok(())
             }
         };
         progress.answered(request, &result, now);
     }
-    outcome
+    history
 }
 
 fn pods() -> impl Strategy<Value = Pod> {
@@ -162,29 +164,29 @@ proptest! {
         notices in prop::collection::vec((0..200i64, 8..400i64), 1..4),
     ) {
         let deadline = notices.iter().map(|(arrival, length)| at(arrival + length)).min().unwrap();
-        let outcome = play(pod.clone(), server, &settings, &notices, open);
-        let (terminated, gone) = (outcome.terminated.unwrap(), outcome.gone.unwrap());
-        prop_assert!(gone <= deadline, "{outcome:?}");
-        prop_assert!(terminated < gone || pod.grace_seconds == 0, "{outcome:?}");
-        prop_assert!(pod.signal.is_none() || outcome.warned.is_some_and(|time| time <= terminated), "{outcome:?}");
+        let history = play(pod.clone(), server, &settings, &notices, open);
+        let (terminated, gone) = (history.terminated.unwrap(), history.gone.unwrap());
+        prop_assert!(gone <= deadline, "{history:?}");
+        prop_assert!(terminated < gone || pod.grace_seconds == 0, "{history:?}");
+        prop_assert!(pod.signal.is_none() || history.warned.is_some_and(|time| time <= terminated), "{history:?}");
     }
 
     #[test]
     fn a_budget_and_a_hold_last_until_the_last_moment(pod in pods(), settings in settings(), length in 8..400i64) {
-        let outcome = play(pod.clone(), Server::Refusing(429), &settings, &[(0, length)], false);
-        let force_at = Schedule::new(&pod, &order(Some(length)), &settings).cutoff.unwrap().force_at;
-        let overridden = outcome.overridden.unwrap();
-        prop_assert!(overridden >= force_at && overridden <= force_at.max(at(0)) + SignedDuration::from_secs(1), "{outcome:?}");
-        prop_assert!(force_at < at(3) || outcome.told.is_some_and(|told| told <= overridden), "{outcome:?}");
+        let history = play(pod.clone(), Server::Refusing(429), &settings, &[(0, length)], false);
+        let force_at = Schedule::alone(&pod, &order(Some(length)), &settings).cutoff.unwrap().force_at;
+        let overridden = history.overridden.unwrap();
+        prop_assert!(overridden >= force_at && overridden <= force_at.max(at(0)) + SignedDuration::from_secs(1), "{history:?}");
+        prop_assert!(force_at < at(3) || history.told.is_some_and(|told| told <= overridden), "{history:?}");
     }
 
     #[test]
     fn no_budget_is_overridden_without_a_deadline(pod in pods(), server in servers(), settings in settings()) {
-        let outcome = play(pod.clone(), server, &settings, &[], true);
-        prop_assert_eq!(outcome.overridden, None);
-        prop_assert_eq!(outcome.terminated.is_some(), server == Server::Willing);
-        if let Some(terminated) = outcome.terminated {
-            prop_assert_eq!(outcome.gone.unwrap().duration_since(terminated).as_secs(), i64::from(pod.grace_seconds));
+        let history = play(pod.clone(), server, &settings, &[], true);
+        prop_assert_eq!(history.overridden, None);
+        prop_assert_eq!(history.terminated.is_some(), server == Server::Willing);
+        if let Some(terminated) = history.terminated {
+            prop_assert_eq!(history.gone.unwrap().duration_since(terminated).as_secs(), i64::from(pod.grace_seconds));
         }
     }
 }

@@ -1,22 +1,24 @@
-//! What to do about one pod now, given what has been done. Requests to the API
-//! server and local signals are decided apart, so that neither waits for the other.
+//! What to do about one pod now, given what has been done. Requests to the API server
+//! and local signals are decided apart, so that neither waits for the other. Pure.
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::schedule::{Order, Schedule};
-use crate::cluster::ClusterError;
-use crate::cluster::pods::Pod;
+use super::schedule::Schedule;
+use super::{DrainReason, Order};
+use crate::cluster::{ClusterError, Pod};
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 /// How long evictions wait for the cordon, without which the pods would come back.
 const CORDON_WAIT: SignedDuration = SignedDuration::from_secs(3);
 /// How long a slow API server is given before a pod is stopped without it.
 const ANSWER_WAIT: SignedDuration = SignedDuration::from_secs(2);
+/// The pause after a refusal.
+const LONG_PAUSE: SignedDuration = SignedDuration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
-    /// Annotate the pod with the time at which it will be stopped.
-    Tell(Timestamp),
+    /// Annotate the pod with why and when it will be stopped, or take that back.
+    Tell(Option<(DrainReason, Timestamp)>),
     Evict {
         grace: u32,
     },
@@ -24,7 +26,7 @@ pub enum Request {
     Force {
         grace: u32,
     },
-    /// Cut a grace period that would end after the deadline.
+    /// Cut a grace period that would end after the deadline. It counts from its first start.
     Shorten {
         grace: u32,
     },
@@ -41,14 +43,20 @@ pub enum Local {
 /// How the requests about one pod have gone.
 #[derive(Clone, Debug, Default)]
 pub struct Progress {
-    pub in_flight: bool,
+    /// The cordon could not keep it away, so it is only told.
+    pub has_returned: bool,
     pub last_sent: Option<Timestamp>,
-    /// The last time that we tried to annotate, and whether that worked.
-    told: Option<(Timestamp, bool)>,
-    /// When the grace that we asked for runs out.
-    granted_until: Option<Timestamp>,
-    /// Why the API server last refused to evict.
-    pub refusal: Option<String>,
+    first_seen: Timestamp,
+    in_flight: u8,
+    forcing: bool,
+    /// What its annotations say.
+    told: Option<(String, Timestamp)>,
+    tell_failed_at: Option<Timestamp>,
+    /// When our deletion was accepted, and the grace that it gave.
+    granted: Option<(Timestamp, u32)>,
+    /// Whether an eviction has been answered with an error, and whether that was a rule's doing.
+    declined: bool,
+    refused: bool,
     unreachable: bool,
     failed_at: Option<Timestamp>,
 }
@@ -58,21 +66,53 @@ pub fn is_open(order: &Order, now: Timestamp) -> bool {
     order.cordoned || now >= order.started + CORDON_WAIT
 }
 
+/// Whether a budget or a policy stands behind an error, and not only a busy server.
+/// A 429 or a 500 can be either.
+fn is_refusal(code: u16, message: &str) -> bool {
+    let message = message.to_lowercase().replace(' ', "");
+    let names_a_rule = message.contains("disruptionbudget") || message.contains("deniedtherequest");
+    names_a_rule || code < 500 && !matches!(code, 408 | 429)
+}
+
 impl Progress {
-    /// When the pod will be gone, if it is going.
-    fn going(&self, pod: &Pod) -> Option<Timestamp> {
-        self.granted_until.into_iter().chain(pod.deleted_by).min()
+    pub fn new(pod: &Pod, now: Timestamp) -> Self {
+        Self {
+            first_seen: now,
+            told: pod.told_of.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// When the pod's grace began, and when it runs out, if it is going.
+    fn going(&self, pod: &Pod) -> Option<(Timestamp, Timestamp)> {
+        let start = pod.deleted_at.or(self.granted.map(|(at, _)| at));
+        let ours = start
+            .zip(self.granted)
+            .map(|(start, (_, grace))| start + SignedDuration::from_secs(grace.into()));
+        let end = ours.into_iter().chain(pod.deleted_by).min()?;
+        Some((start.unwrap_or(self.first_seen), end))
+    }
+
+    pub fn is_in_flight(&self) -> bool {
+        self.in_flight > 0
     }
 
     pub fn is_blocked(&self, pod: &Pod) -> bool {
-        self.refusal.is_some() && self.going(pod).is_none()
+        self.refused && !pod.finished && self.going(pod).is_none()
     }
 
-    /// When the pod will get its SIGTERM, at the latest that is known.
-    pub fn stops_at(&self, schedule: &Schedule) -> Timestamp {
-        match schedule.cutoff {
-            Some(cutoff) if self.refusal.is_some() => cutoff.force_at.max(schedule.evict_at),
-            _ => schedule.evict_at,
+    /// A pod that has ended is asked to go like any other, but is not worth insisting on.
+    pub fn is_done_with(&self, pod: &Pod) -> bool {
+        pod.finished && (self.declined || self.granted.is_some())
+    }
+
+    /// When the pod gets its SIGTERM, at the latest that is known.
+    pub fn stops_at(&self, pod: &Pod, schedule: &Schedule) -> Option<Timestamp> {
+        match (self.going(pod), schedule.cutoff) {
+            (Some((start, _)), _) => Some(start),
+            (_, cutoff) if self.has_returned => cutoff.map(|cutoff| cutoff.deadline),
+            (_, Some(cutoff)) if self.refused => Some(cutoff.force_at.max(schedule.evict_at)),
+            _ => (!schedule.waits_without_end).then_some(schedule.evict_at),
         }
     }
 
@@ -83,50 +123,91 @@ impl Progress {
         schedule: &Schedule,
         now: Timestamp,
     ) -> Option<Request> {
-        if self.in_flight {
-            return None;
+        let overdue = schedule.is_overdue(now) && !self.has_returned;
+        if self.is_in_flight() {
+            // A request that hangs, as on a dead webhook, must not outlast the last moment.
+            let hangs = self.last_sent.is_some_and(|sent| now >= sent + SECOND);
+            let force = overdue && hangs && !self.forcing && self.going(pod).is_none();
+            return force.then(|| Request::Force {
+                grace: schedule.grace(now),
+            });
         }
-        let grace = schedule.grace(now);
+        let news = self.news(pod, order, schedule, now);
+        let stop = self
+            .stop(pod, order, schedule, now)
+            .filter(|_| !self.has_returned);
+        match self.tell_failed_at {
+            None if !overdue => news.or(stop),
+            // Annotating is tried again only while that delays nothing.
+            failed => stop.or(news.filter(|_| failed.is_none_or(|time| now >= time + LONG_PAUSE))),
+        }
+    }
+
+    /// Annotates a pod that has to wait or asks for a signal, and keeps any annotations true.
+    fn news(
+        &self,
+        pod: &Pod,
+        order: &Order,
+        schedule: &Schedule,
+        now: Timestamp,
+    ) -> Option<Request> {
+        let (soon, is_going) = (now + SECOND, self.going(pod).is_some());
+        let time = match (self.stops_at(pod, schedule), &self.told) {
+            (None, told) => return told.is_some().then_some(Request::Tell(None)),
+            (Some(time), None) => {
+                let is_news = time > soon || pod.signal.is_some() && !schedule.is_overdue(now);
+                (is_news && !is_going).then_some(time)?
+            }
+            (Some(time), Some((reason, told))) => {
+                let has_moved = time.as_second() != told.as_second() && time.max(*told) > soon;
+                let time = if is_going { time } else { time.max(now) };
+                (has_moved || *reason != order.reason.to_string()).then_some(time)?
+            }
+        };
+        Some(Request::Tell(Some((order.reason, time))))
+    }
+
+    fn stop(
+        &self,
+        pod: &Pod,
+        order: &Order,
+        schedule: &Schedule,
+        now: Timestamp,
+    ) -> Option<Request> {
         let overdue = |time| schedule.is_overdue(time);
-        let pause = if self.refusal.is_some() && !overdue(now) {
-            2 * SECOND
+        let pause = if self.refused && !overdue(now) {
+            LONG_PAUSE
         } else {
             SECOND / 2
         };
         // Reaching the last moment, or being refused after it, calls for something new at once.
-        let rested = self
-            .failed_at
-            .is_none_or(|time| now >= time + pause || overdue(now) && !overdue(time));
-
-        if let Some(gone_by) = self.going(pod) {
-            // The server rounds to seconds, and a pod deleted at the very end has one more.
-            let too_late = schedule
-                .cutoff
-                .is_some_and(|cutoff| gone_by > cutoff.end + SECOND && now + SECOND < cutoff.end);
-            return (too_late && rested).then_some(Request::Shorten { grace });
+        let is_resting = |time: Timestamp| now < time + pause && overdue(now) == overdue(time);
+        if self.failed_at.is_some_and(is_resting) {
+            return None;
         }
-        let due = now >= schedule.evict_at && (is_open(order, now) || overdue(now));
-        let stops_at = self.stops_at(schedule);
-        let waits = stops_at > now + SECOND;
-        let tell = match self.told {
-            Some((time, true)) if time == stops_at => false,
-            // A failed annotation is tried again only while that delays nothing.
-            Some((time, false)) if time == stops_at => !due && rested,
-            _ => waits || (pod.signal.is_some() && !overdue(now)),
-        };
-        if tell {
-            Some(Request::Tell(stops_at))
-        } else if !due || !rested {
-            None
-        } else if overdue(now) && self.refusal.is_some() {
+        if let Some((start, gone_by)) = self.going(pod) {
+            let end = schedule.cutoff?.end;
+            let grace = end
+                .duration_since(start)
+                .as_secs()
+                .clamp(1, u32::MAX.into()) as u32;
+            // The server rounds to seconds, and a pod deleted at the very end has one more.
+            return (gone_by > end + SECOND && now + SECOND < end)
+                .then_some(Request::Shorten { grace });
+        }
+        let grace = schedule.grace(now);
+        let due = now >= schedule.evict_at && !schedule.waits_without_end;
+        if overdue(now) && self.declined {
             Some(Request::Force { grace })
         } else {
-            Some(Request::Evict { grace })
+            (due && (is_open(order, now) || overdue(now))).then_some(Request::Evict { grace })
         }
     }
 
-    pub fn sent(&mut self, now: Timestamp) {
-        (self.in_flight, self.last_sent) = (true, Some(now));
+    pub fn sent(&mut self, request: Request, now: Timestamp) {
+        self.in_flight += 1;
+        self.last_sent = Some(now);
+        self.forcing |= matches!(request, Request::Force { .. });
     }
 
     pub fn answered(
@@ -135,31 +216,33 @@ impl Progress {
         result: &Result<(), ClusterError>,
         now: Timestamp,
     ) {
-        self.in_flight = false;
+        self.in_flight = self.in_flight.saturating_sub(1);
+        self.forcing &= self.in_flight > 0;
         self.unreachable = result.as_ref().is_err_and(|error| error.code().is_none());
         match (request, result) {
-            (Request::Tell(time), result) => {
-                self.told = Some((time, result.is_ok()));
-                self.failed_at = self.failed_at.max(result.is_err().then_some(now));
+            (Request::Tell(news), Ok(())) => {
+                self.told = news.map(|(reason, time)| (reason.to_string(), time));
+                self.tell_failed_at = None;
             }
+            (Request::Tell(_), Err(_)) => self.tell_failed_at = Some(now),
             (
                 Request::Evict { grace } | Request::Force { grace } | Request::Shorten { grace },
                 Ok(()),
             ) => {
-                self.granted_until =
-                    Some(self.last_sent.unwrap_or(now) + SignedDuration::from_secs(grace.into()));
+                // The server never lengthens a grace period, nor starts it again.
+                let (start, earlier) = self.granted.unwrap_or((now, grace));
+                self.granted = Some((start, grace.min(earlier)));
                 self.failed_at = None;
             }
-            (request, Err(error)) => {
-                // 404 and 409 mean that the pod is gone or replaced, as the list will
-                // soon show. Any other answer may be a budget's: 500 is two of them.
-                let refused = matches!(request, Request::Evict { .. })
-                    && !matches!(error.code(), None | Some(401 | 404 | 409));
-                if refused {
-                    self.refusal = Some(error.to_string());
-                }
+            // 404 and 409 mean that the pod is gone or replaced, as the list will soon show.
+            (Request::Evict { .. }, Err(ClusterError::Answer { code, message }))
+                if !matches!(code, 401 | 404 | 409) =>
+            {
+                self.declined = true;
+                self.refused |= is_refusal(*code, message);
                 self.failed_at = Some(now);
             }
+            (_, Err(_)) => self.failed_at = Some(now),
         }
     }
 
@@ -171,13 +254,23 @@ impl Progress {
         now: Timestamp,
     ) -> Vec<Local> {
         let mut steps = Vec::new();
-        let going = self.going(pod);
+        let asks = pod.signal.is_some() && pod.deleted_by.is_none();
+        if self.has_returned {
+            // Signalled any sooner, it would end, and so would each replacement in turn.
+            let last_moment = schedule.cutoff.map(|cutoff| cutoff.force_at);
+            let last_moment =
+                last_moment.filter(|&time| asks && self.first_seen < time && time <= now);
+            return Vec::from_iter(last_moment.map(Local::Warn));
+        }
         // The annotations go first, so that a handler can read them, but are not waited for.
-        let told = self.told.is_some() || now >= order.started + SECOND || schedule.is_overdue(now);
-        if pod.signal.is_some() && pod.deleted_by.is_none() && told {
+        let told = self.told.is_some()
+            || self.tell_failed_at.is_some()
+            || now >= order.started + SECOND
+            || schedule.is_overdue(now);
+        if asks && told && now >= schedule.warn_at {
             steps.push(Local::Warn(schedule.evict_at));
         }
-        let Some(cutoff) = schedule.cutoff else {
+        let (Some(cutoff), Some(deadline)) = (schedule.cutoff, order.deadline) else {
             return steps;
         };
         let wait = if self.unreachable {
@@ -185,8 +278,11 @@ impl Progress {
         } else {
             ANSWER_WAIT
         };
-        let terminate_at = cutoff.force_at.max(order.started) + wait;
-        if going.is_none() && now >= terminate_at.min(cutoff.end.max(order.started + SECOND)) {
+        let known_since = deadline.since.max(order.started);
+        let terminate_at = cutoff.force_at.max(known_since) + wait;
+        if self.going(pod).is_none()
+            && now >= terminate_at.min(cutoff.end.max(known_since + SECOND))
+        {
             steps.push(Local::Terminate);
         }
         // Kubelet does not act on a shortened grace, and never hears of a local stop.
@@ -194,5 +290,37 @@ impl Progress {
             steps.push(Local::Kill);
         }
         steps
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_refusal;
+
+    #[test]
+    fn a_busy_server_is_no_budget() {
+        for (code, message, refusal) in [
+            (
+                429,
+                "Cannot evict pod as it would violate the pod's disruption budget.",
+                true,
+            ),
+            (
+                500,
+                "This pod has more than one PodDisruptionBudget, which the eviction subresource does not support.",
+                true,
+            ),
+            (
+                429,
+                "admission webhook \"migrate.example\" denied the request: moving it",
+                true,
+            ),
+            (403, "namespace a is being terminated", true),
+            (429, "Too many requests, please try again later.", false),
+            (500, "etcdserver: leader changed", false),
+            (503, "", false),
+        ] {
+            assert_eq!(is_refusal(code, message), refusal, "{code} {message}");
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! How findings show on the Node.
 
 use super::report::{Check, Class, Status, gravest};
-use crate::cluster::{Condition, Truth};
+use crate::cluster::{Condition, ConditionStatus};
 use crate::settings::health::{ConditionName, Health};
 
 /// The agent's own condition, which shows the gravest of all findings.
@@ -11,9 +11,9 @@ pub fn own(findings: &[Check]) -> Condition {
         None => passed(name),
         Some(finding) => {
             let status = if finding.status == Status::Fail {
-                Truth::False
+                ConditionStatus::False
             } else {
-                Truth::Unknown
+                ConditionStatus::Unknown
             };
             let mut condition = showing(name, status, finding);
             if findings.len() > 1 {
@@ -33,8 +33,8 @@ pub fn for_repair(settings: &Health, condemning: Option<&Check>, findings: &[Che
         .iter()
         .find(|finding| !matches!(finding.class, Some(Class::Transient | Class::Deferred)));
     match (condemning, doubt) {
-        (Some(fault), _) => showing(name, Truth::False, fault),
-        (None, Some(finding)) => showing(name, Truth::Unknown, finding),
+        (Some(fault), _) => showing(name, ConditionStatus::False, fault),
+        (None, Some(finding)) => showing(name, ConditionStatus::Unknown, finding),
         (None, None) => Condition {
             reason: "NoHardwareFault".into(),
             message: "No fault calls for repair.".into(),
@@ -46,17 +46,17 @@ pub fn for_repair(settings: &Health, condemning: Option<&Check>, findings: &[Che
 fn passed(name: &str) -> Condition {
     Condition {
         name: name.into(),
-        status: Truth::True,
+        status: ConditionStatus::True,
         reason: "ChecksPassed".into(),
         message: "The GPU and EFA checks pass.".into(),
     }
 }
 
-fn showing(name: &str, status: Truth, finding: &Check) -> Condition {
+fn showing(name: &str, status: ConditionStatus, finding: &Check) -> Condition {
     Condition {
         name: name.into(),
         status,
-        reason: finding.reason.clone(),
+        reason: finding.reason.to_string(),
         message: finding.to_string(),
     }
 }

@@ -1,4 +1,4 @@
-//! What an operator asks of the monitor. The command leaves it in a file, so
+//! What an operator asks of the health checks. The command leaves it in a file, so
 //! that it holds whether or not the daemon is running at the time.
 
 use std::time::Duration;
@@ -15,17 +15,17 @@ use crate::host::devices::nvml;
 use crate::host::state::Stored;
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
-/// How often the monitor looks at the file.
-pub(super) const TICK: Duration = Duration::from_secs(2);
+/// The daemon looks at the file more often than this.
+const TICK: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Orders {
+pub struct Orders {
     pub paused_until: Option<Timestamp>,
     pub clear: Option<Clear>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Clear {
+pub struct Clear {
     pub at: Timestamp,
     /// The kernel log's last record at that time.
     pub sequence: Option<u64>,

@@ -8,27 +8,28 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::efa::Preparation;
 use super::observe::Observer;
 use super::report::{Check, Class, Status, gravest};
 use super::{Expected, Report, conditions, memory};
 use crate::cluster::{Cause, OwnNode, Registration};
+use crate::efa::Preparation;
 use crate::host::Root;
 use crate::host::state::Stored;
-use crate::retry::backoff;
+use crate::retry::Pace;
+use crate::settings::Reason;
 use crate::settings::Settings;
 use crate::settings::health::OnFailure;
 
 /// How long a failed node tries to place its cordon before it stays out.
-const CORDON_PATIENCE: Duration = Duration::from_secs(600);
-/// What is not worth waiting on, though it is no hardware fault. The monitor keeps looking.
-const SETTLED: [&str; 6] = [
-    "DriverHung",
-    "ProbeCrashed",
-    "DriverVersionMismatch",
-    "DriverTooOld",
-    "WrongKernelModule",
-    "EfaCountImpossible",
+const CORDON_TIME_LIMIT: Duration = Duration::from_secs(600);
+/// What is not worth waiting on, though it is no hardware fault. The daemon keeps looking.
+const SETTLED: [Reason; 6] = [
+    Reason::DriverHung,
+    Reason::ProbeCrashed,
+    Reason::DriverVersionMismatch,
+    Reason::DriverTooOld,
+    Reason::WrongKernelModule,
+    Reason::EfaCountImpossible,
 ];
 
 /// Whether kubelet may start.
@@ -42,16 +43,16 @@ pub enum Admission {
     },
 }
 
-/// What the gate found, for the monitor to go on from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Outcome {
+/// What the gate found, for the daemon to go on from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GateVerdict {
     pub at: Timestamp,
     pub findings: Vec<Check>,
     /// So that an outage of the metadata service cannot make a missing GPU look normal.
     pub expected: Expected,
 }
 
-impl Stored for Outcome {
+impl Stored for GateVerdict {
     const FILE: &'static str = "health-gate.json";
 }
 
@@ -87,15 +88,15 @@ impl Gate {
             .await
             .context("the GPU check ended without a verdict")?;
         let node = OwnNode::new(&checker.root);
-        let deadline = Instant::now() + CORDON_PATIENCE;
-        let mut waits = backoff(Duration::from_secs(1), Duration::from_secs(15));
+        let deadline = Instant::now() + CORDON_TIME_LIMIT;
+        let mut waits = Pace::Steady.waits();
         loop {
             let findings = findings(&report);
             let Some(finding) = gravest(&findings) else {
                 return Ok(Admission::Join);
             };
             let reason = format!("the GPU check did not pass ({}): {finding}", finding.reason);
-            match checker.settings.health.on_failure {
+            match checker.settings.health.gate_policy() {
                 OnFailure::Join => return Ok(Admission::Join),
                 OnFailure::StayOut => return Ok(Admission::StayOut { reason }),
                 OnFailure::Quarantine => {}
@@ -110,7 +111,7 @@ impl Gate {
                 tracing::warn!(
                     step = "cordon",
                     cause = Cause::Health.name(),
-                    reason = finding.reason,
+                    reason = finding.reason.to_string(),
                     "quarantined the node before kubelet starts"
                 );
                 return Ok(Admission::Quarantined);
@@ -142,8 +143,8 @@ impl Checker {
     /// Checks until nothing is left that time could mend, or the wait is over.
     async fn settle(&mut self) -> Report {
         let deadline = Instant::now() + self.settings.health.wait_seconds.duration();
-        let mut waits = backoff(Duration::from_millis(250), Duration::from_secs(1));
-        let mut awaited = String::new();
+        let mut waits = Pace::Urgent.waits();
+        let mut awaited = None;
         let mut efa = Preparation::default();
         loop {
             efa.advance(&self.root, &self.settings.efa).await;
@@ -152,10 +153,9 @@ impl Checker {
                 Some(finding)
                     if report.checks.iter().all(may_mend) && Instant::now() < deadline =>
                 {
-                    if finding.reason != awaited {
-                        awaited.clone_from(&finding.reason);
+                    if awaited.replace(finding.reason) != awaited {
                         tracing::info!(
-                            reason = awaited,
+                            reason = finding.reason.to_string(),
                             detail = finding.message,
                             "waiting for the GPUs and EFA devices"
                         );
@@ -197,12 +197,12 @@ impl Checker {
                 "the GPU check passed"
             ),
             Some(finding) => {
-                tracing::error!(step, verdict, gpus, efa_devices, driver, duration_ms, reason = finding.reason, detail = %finding, "the GPU check did not pass");
+                tracing::error!(step, verdict, gpus, efa_devices, driver, duration_ms, reason = finding.reason.to_string(), detail = %finding, "the GPU check did not pass");
             }
         }
         memory::keep_or_warn(
             &self.root,
-            Outcome {
+            GateVerdict {
                 at: Timestamp::now(),
                 findings: findings(report),
                 expected: self.observer.expected.clone(),
@@ -222,6 +222,5 @@ fn findings(report: &Report) -> Vec<Check> {
 }
 
 fn may_mend(check: &Check) -> bool {
-    check.class < Some(Class::Deferred)
-        && !(check.is_finding() && SETTLED.contains(&check.reason.as_str()))
+    check.class < Some(Class::Deferred) && !(check.is_finding() && SETTLED.contains(&check.reason))
 }

@@ -7,10 +7,10 @@ use crate::host::state::{self, Stored};
 use crate::host::{Root, boot};
 
 #[derive(Serialize, Deserialize)]
-struct OfBoot<T> {
-    boot_id: Option<String>,
+pub struct OfBoot<T> {
+    pub boot_id: Option<String>,
     #[serde(flatten)]
-    value: T,
+    pub value: T,
 }
 
 impl<T: Stored> Stored for OfBoot<T> {

@@ -1,32 +1,33 @@
 //! GPU and EFA health: observe, then judge.
 //!
-//! [`check`] does that once, the [`gate`] until the node may join, and the
-//! [`monitor`] for as long as it runs.
+//! [`check`] does that once, the [`gate`] until the node may join, and the daemon,
+//! through an [`Inspector`], for as long as it runs.
 
-mod conditions;
+pub mod conditions;
 pub mod control;
-pub mod efa;
+mod efa;
 pub mod gate;
 mod gpu;
+mod inspect;
 mod inventory;
-mod memory;
-pub mod monitor;
+pub mod memory;
 mod observe;
 mod report;
-pub mod standing;
-mod version;
-mod xid;
+pub mod xid;
 
 use serde::Serialize;
 
+pub use gpu::DRIVER;
+pub use inspect::{Inspection, Inspector};
 pub use inventory::Inventory;
 pub use observe::Expected;
 use observe::{Observation, Observer};
-pub use report::{Check, Verdict};
+pub use report::{Check, Class, Status, Verdict, gravest};
 #[cfg(any(test, feature = "fuzz"))]
 pub use xid::fuzz;
 
 use crate::host::Root;
+use crate::settings::Reason;
 use crate::settings::Settings;
 
 #[derive(Clone, Debug, Serialize)]
@@ -59,7 +60,7 @@ fn judge(seen: &Observation, settings: &Settings) -> Vec<Check> {
     let mut checks = match &seen.host_error {
         None => [gpu::judge(seen), efa::judge(seen, &settings.efa)].concat(),
         Some(error) => vec![
-            Check::unknown("devices", "DevicesUnreadable", error)
+            Check::unknown("devices", Reason::DevicesUnreadable, error)
                 .remedy("Run as root, with /sys mounted, and see the kernel log."),
         ],
     };

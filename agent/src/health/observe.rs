@@ -27,7 +27,7 @@ const SETUP: &str = "nvidia-setup.service";
 const KMOD_LOAD: &str = "nvidia-kmod-load.service";
 
 /// What the instance type promises, as far as that is known.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Expected {
     pub instance_type: Option<String>,
     pub gpus: Option<u32>,
@@ -38,7 +38,7 @@ impl Expected {
     /// From the metadata service and the built-in table. Without an answer,
     /// the PCI bus and NVML are only compared with each other.
     pub async fn discover(imds: &Imds) -> Self {
-        let imds = imds.with_patience(Duration::ZERO);
+        let imds = imds.with_time_limit(Duration::ZERO);
         let asked = timeout(METADATA_TIMEOUT, imds.text("meta-data/instance-type")).await;
         let instance_type = asked.ok().and_then(Result::ok).flatten();
         let known = instance_type.as_deref().and_then(instance_types::lookup);
@@ -132,7 +132,7 @@ impl Observation {
 pub struct Observer {
     root: Root,
     pub expected: Expected,
-    probe_timeout: Duration,
+    pub probe_timeout: Duration,
     /// A read that outlasted its deadline is awaited again, not joined by another.
     reading: Option<JoinHandle<Result<(Host, Counters)>>>,
     counters: Option<Counters>,

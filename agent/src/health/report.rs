@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::settings::Reason;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -39,12 +40,12 @@ pub enum Class {
     Replace,
 }
 
-/// The outcome of one check, on one device if it names one.
+/// The result of one check, on one device if it names one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
     pub name: String,
     pub status: Status,
-    pub reason: String,
+    pub reason: Reason,
     /// What was seen and what was expected.
     pub message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -56,11 +57,11 @@ pub struct Check {
 }
 
 impl Check {
-    fn new(name: &str, status: Status, reason: &str, message: impl Into<String>) -> Self {
+    fn new(name: &str, status: Status, reason: Reason, message: impl Into<String>) -> Self {
         Self {
             name: name.into(),
             status,
-            reason: reason.into(),
+            reason,
             message: message.into(),
             class: None,
             device: None,
@@ -69,23 +70,23 @@ impl Check {
     }
 
     pub fn pass(name: &str, message: impl Into<String>) -> Self {
-        Self::new(name, Status::Pass, "Passed", message)
+        Self::new(name, Status::Pass, Reason::Passed, message)
     }
 
     pub fn unsupported(name: &str, message: impl Into<String>) -> Self {
-        Self::new(name, Status::Unsupported, "NotSupported", message)
+        Self::new(name, Status::Unsupported, Reason::NotSupported, message)
     }
 
-    pub fn warn(name: &str, reason: &str, message: impl Into<String>) -> Self {
+    pub fn warn(name: &str, reason: Reason, message: impl Into<String>) -> Self {
         Self::new(name, Status::Warn, reason, message)
     }
 
-    pub fn unknown(name: &str, reason: &str, message: impl Into<String>) -> Self {
+    pub fn unknown(name: &str, reason: Reason, message: impl Into<String>) -> Self {
         Self::new(name, Status::Unknown, reason, message)
     }
 
     /// A failure with its class's usual remedy.
-    pub fn fail(name: &str, class: Class, reason: &str, message: impl Into<String>) -> Self {
+    pub fn fail(name: &str, class: Class, reason: Reason, message: impl Into<String>) -> Self {
         let remedy = match class {
             Class::Transient => "Wait for it to pass. If it lasts, replace the instance.",
             Class::Image => "Fix the image. Another node from the same one would fail too.",
@@ -126,8 +127,8 @@ impl Check {
         self.status == Status::Fail && self.class >= Some(Class::Reboot)
     }
 
-    pub(super) fn log(&self) {
-        tracing::warn!(check = self.name, status = self.status.as_str(), reason = self.reason, device = self.device, detail = %self, "a check did not pass");
+    pub fn log(&self) {
+        tracing::warn!(check = self.name, status = self.status.as_str(), reason = self.reason.to_string(), device = self.device, detail = %self, "a check did not pass");
     }
 
     /// Tells one fault from another, while the figures in its message change.
@@ -163,7 +164,7 @@ pub fn gravest<'a>(checks: impl IntoIterator<Item = &'a Check>) -> Option<&'a Ch
 /// Turns the findings that the settings say to ignore into warnings.
 pub fn overrule(checks: &mut [Check], ignored_reasons: &[String]) {
     for check in checks {
-        if check.is_finding() && ignored_reasons.contains(&check.reason) {
+        if check.is_finding() && ignored_reasons.contains(&check.reason.to_string()) {
             (check.status, check.class) = (Status::Warn, None);
         }
     }

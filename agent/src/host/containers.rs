@@ -23,7 +23,16 @@ pub struct Container {
     pub pod_uid: String,
 }
 
-/// The containers that exist now. Each one's spec is read only once.
+/// What a drain needs of the container runtime.
+pub trait Runtime {
+    /// Finds the containers that exist now.
+    fn refresh(&mut self) -> Result<()>;
+    fn of_pod<'a>(&'a self, uid: &'a str) -> impl Iterator<Item = &'a Container>;
+    /// Signals the container's main process, and says whether it has one.
+    fn signal(&self, container: &Container, signal: Signal) -> Result<bool>;
+}
+
+/// containerd's containers. Each one's spec is read only once.
 pub struct Containers {
     root: Root,
     /// `None` for a pod's sandbox.
@@ -44,7 +53,17 @@ impl Containers {
         }
     }
 
-    pub fn refresh(&mut self) -> Result<()> {
+    fn spec(&self, id: &str) -> Option<Spec> {
+        let spec = self
+            .root
+            .read(format!("{TASKS}/{id}/config.json"), SPEC_LIMIT)
+            .ok()??;
+        serde_json::from_slice(&spec).ok()
+    }
+}
+
+impl Runtime for Containers {
+    fn refresh(&mut self) -> Result<()> {
         let ids = self.root.list(TASKS)?;
         self.known.retain(|id, _| ids.binary_search(id).is_ok());
         for id in ids {
@@ -58,23 +77,14 @@ impl Containers {
         Ok(())
     }
 
-    fn spec(&self, id: &str) -> Option<Spec> {
-        let spec = self
-            .root
-            .read(format!("{TASKS}/{id}/config.json"), SPEC_LIMIT)
-            .ok()??;
-        serde_json::from_slice(&spec).ok()
-    }
-
-    pub fn of_pod<'a>(&'a self, uid: &'a str) -> impl Iterator<Item = &'a Container> {
+    fn of_pod<'a>(&'a self, uid: &'a str) -> impl Iterator<Item = &'a Container> {
         self.known
             .values()
             .flatten()
             .filter(move |container| container.pod_uid == uid)
     }
 
-    /// Signals the container's main process, and says whether it has one.
-    pub fn signal(&self, container: &Container, signal: Signal) -> Result<bool> {
+    fn signal(&self, container: &Container, signal: Signal) -> Result<bool> {
         ensure!(
             self.root.is_live(),
             "no process is signalled under a root folder"

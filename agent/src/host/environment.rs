@@ -11,7 +11,7 @@ use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy};
 
 use super::{Root, system};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIME_LIMIT: Duration = Duration::from_secs(3);
 /// Our units name a file in this variable, where others have `EnvironmentFile=`.
 const OWN_FILE: &str = "GPU_NODE_AGENT_ENVIRONMENT_FILE";
 const WHITE_SPACE: [char; 4] = [' ', '\t', '\n', '\r'];
@@ -51,7 +51,7 @@ pub async fn of_service(root: &Root, unit: &str) -> Result<Variables> {
         )
     };
     let failed = || format!("cannot ask systemd for the environment of {unit}");
-    let answer = tokio::time::timeout(PATIENCE, asked).await;
+    let answer = tokio::time::timeout(TIME_LIMIT, asked).await;
     let (everyones, own, files, unset) = answer.with_context(failed)?.with_context(failed)?;
 
     let assignments = everyones.iter().chain(&own);
@@ -121,6 +121,11 @@ fn value(chars: &mut Peekable<Chars<'_>>) -> String {
     }
     value.truncate(kept);
     value
+}
+
+/// The words that `$NAME` in a command becomes, given this environment file.
+pub fn words_of(file: &str, name: &str) -> Option<Vec<String>> {
+    split(parse(file).get(name)?)
 }
 
 /// Splits as systemd splits `$VARIABLE` in a command. `None` if a quote is left open.

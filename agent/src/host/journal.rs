@@ -11,7 +11,7 @@ use tokio::process::Command;
 use super::{Root, boot, system};
 
 pub const AGENT: &str = "--identifier=gpu-node-agent";
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIME_LIMIT: Duration = Duration::from_secs(15);
 /// The steps from power-on to a watched node.
 const BOOT_STEPS: [&str; 5] = [
     "user-data",
@@ -47,7 +47,7 @@ pub async fn read(root: &Root, selection: &[&str], lines: usize, format: &str) -
         "--lines",
         &lines.to_string(),
     ]);
-    system::output(command.args(selection), PATIENCE).await
+    system::output(command.args(selection), TIME_LIMIT).await
 }
 
 /// The entries' fields, oldest first.

@@ -4,6 +4,11 @@ use anyhow::{Context, Result};
 use sd_notify::{NotifyState, notify};
 use tokio::signal::unix::{SignalKind, signal};
 
+/// Whether systemd runs this process as a unit that reports to it.
+pub fn is_supervised() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
 pub fn ready() {
     let _ = notify(&[NotifyState::Ready]);
 }

@@ -158,6 +158,43 @@ impl Root {
         write().with_context(|| format!("cannot write {}", path.display()))
     }
 
+    /// Replaces the file atomically, without waiting for a disk. For what a reboot makes meaningless.
+    pub fn write_unsynced(
+        &self,
+        path: impl AsRef<Path>,
+        content: impl AsRef<[u8]>,
+        mode: u32,
+    ) -> Result<()> {
+        let path = self.entry(path);
+        let write = || -> io::Result<()> {
+            prepare(&path)?;
+            let suffix: String = std::iter::repeat_with(fastrand::alphanumeric)
+                .take(6)
+                .collect();
+            let temporary = path.with_file_name(temporary_prefix(&path) + &suffix);
+            let mut options = File::options();
+            let mut file = options
+                .write(true)
+                .create_new(true)
+                .mode(mode)
+                .open(&temporary)?;
+            file.write_all(content.as_ref())?;
+            fs::rename(&temporary, &path)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Opens a file that only its owner can lock, and makes it if need be.
+    pub fn lock_file(&self, path: impl AsRef<Path>) -> io::Result<File> {
+        let path = self.path(path);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(path)
+    }
+
     /// Makes `path` a link to `target` atomically, and says whether it changed.
     pub fn symlink(&self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<bool> {
         let (path, target) = (self.entry(path), target.as_ref());

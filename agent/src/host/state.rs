@@ -3,8 +3,12 @@
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 use super::Root;
+use crate::retry::{Pace, Retrier};
 
 pub const FOLDER: &str = "/var/lib/gpu-node-agent";
 /// For what a reboot makes meaningless. It is in memory, so a full disk cannot touch it.
@@ -54,7 +58,14 @@ pub fn save<T: Stored>(root: &Root, state: &T) -> Result<()> {
         format: T::FORMAT,
         state,
     })?;
-    root.write(path::<T>(), content, 0o600).map(drop)
+    match T::FOLDER {
+        RUNTIME_FOLDER => root.write_unsynced(path::<T>(), content, 0o600),
+        _ => root.write(path::<T>(), content, 0o600).map(drop),
+    }
+}
+
+pub fn remove<T: Stored>(root: &Root) -> Result<()> {
+    root.remove(path::<T>()).map(drop)
 }
 
 /// For a daemon, which must go on without its state sooner than stop.
@@ -76,15 +87,28 @@ pub fn remember<T: Stored>(root: &Root, state: &T) {
     }
 }
 
-/// Saves each new value, off the runtime's thread: the disk may be slow, full or gone.
-pub async fn mirror<T: Stored + Clone + Send + 'static>(
+/// Saves each new value until it is on the disk, off the runtime's thread: the disk may be
+/// slow, full or gone. Nothing waits for it. `pick` gives `None` while nothing is to be saved.
+pub async fn mirror<V, T: Stored + Send + 'static>(
     root: &Root,
-    mut values: tokio::sync::watch::Receiver<T>,
+    mut values: watch::Receiver<V>,
+    mut pick: impl FnMut(&V) -> Option<T>,
 ) {
-    while values.changed().await.is_ok() {
-        let (root, value) = (root.clone(), values.borrow_and_update().clone());
-        let _ = tokio::task::spawn_blocking(move || remember(&root, &value)).await;
-        tokio::time::sleep(MIRROR_INTERVAL).await;
+    let mut retrier = Retrier::new("save state", Pace::Relaxed);
+    loop {
+        let value = pick(&values.borrow_and_update());
+        if let Some(value) = value {
+            let root = root.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || save(&root, &value)).await {
+                retrier.failed(error).await;
+                continue;
+            }
+            retrier.succeeded();
+            sleep(MIRROR_INTERVAL).await;
+        }
+        if values.changed().await.is_err() {
+            return;
+        }
     }
 }
 

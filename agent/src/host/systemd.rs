@@ -72,11 +72,11 @@ impl Systemd {
     }
 
     /// Runs a job to its end. The unit must not be ordered after the caller's own.
-    pub async fn run(&self, job: Job, unit: &str, patience: Duration) -> Result<()> {
+    pub async fn run(&self, job: Job, unit: &str, time_limit: Duration) -> Result<()> {
         // Listening starts first, since a quick job ends before its ID arrives.
         let mut ended = call("listen to systemd", self.manager.receive_job_removed()).await?;
         let ours = self.enqueue(job, unit).await?;
-        let result = timeout(patience, async {
+        let result = timeout(time_limit, async {
             while let Some(signal) = ended.next().await {
                 if let Ok(signal) = signal.args()
                     && signal.job == ours
@@ -92,7 +92,7 @@ impl Systemd {
             Ok(result) => bail!("cannot {verb} {unit} ({result}); see `journalctl -u {unit}`"),
             Err(_) => bail!(
                 "{unit} did not {verb} within {} s; see `systemctl list-jobs` and `journalctl -u {unit}`",
-                patience.as_secs()
+                time_limit.as_secs()
             ),
         }
     }

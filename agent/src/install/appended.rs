@@ -9,11 +9,12 @@ use serde_json::Value as Json;
 
 use crate::aws::imds::Imds;
 use crate::bootstrap::{self, KUBELET_CONFIG_SEED_PATH};
-use crate::cluster::{endpoint, kubelet};
+use crate::cluster::endpoint;
 use crate::host::Root;
+use crate::kubelet;
 
 const AUTHORITY_FOLDER: &str = "/etc/kubernetes/pki";
-const METADATA_PATIENCE: Duration = Duration::from_secs(2);
+const METADATA_TIME_LIMIT: Duration = Duration::from_secs(2);
 /// With one of these, `bootstrap` succeeds without having joined this machine.
 const NO_JOIN: [&str; 4] = ["--help", "-h", "--dry-run", "--root"];
 const DEFAULTS: [(&str, &str); 9] = [
@@ -94,7 +95,7 @@ fn of_files(root: &Root) -> Vec<(&'static str, Option<String>)> {
 }
 
 async fn of_instance() -> Vec<(&'static str, Option<String>)> {
-    let Ok(imds) = Imds::from_env().map(|imds| imds.with_patience(METADATA_PATIENCE)) else {
+    let Ok(imds) = Imds::from_env().map(|imds| imds.with_time_limit(METADATA_TIME_LIMIT)) else {
         return Vec::new();
     };
     let Ok(identity) = imds.identity().await else {

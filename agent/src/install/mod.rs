@@ -19,7 +19,7 @@ use self::files::{Claim, Content, File, SIGNATURE, STOCK};
 use crate::host::systemd::{Job, Systemd, WATCH_UNIT};
 use crate::host::{BINARY, Root, image, system};
 
-const STOP_PATIENCE: Duration = Duration::from_secs(60);
+const STOP_TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Our scripts are far shorter, and the stock nodeadm is a binary of many megabytes.
 const SCRIPT_LIMIT: u64 = 1 << 20;
 
@@ -91,7 +91,7 @@ pub async fn uninstall(root: &Root, dry_run: bool) -> Result<Vec<Change>> {
     if !dry_run && let Some(systemd) = running_systemd(root).await? {
         let known = systemd.active_state(WATCH_UNIT).await?.is_some();
         if known {
-            systemd.run(Job::Stop, WATCH_UNIT, STOP_PATIENCE).await?;
+            systemd.run(Job::Stop, WATCH_UNIT, STOP_TIME_LIMIT).await?;
         }
     }
     let drop_ins = ordering::installed(root)?.into_iter();

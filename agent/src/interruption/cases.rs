@@ -46,7 +46,7 @@ fn outcome(source: &str, body: &str) -> Value {
             .find(|feed| feed.path().ends_with(path))
             .unwrap();
         let notices = match feed.parse(Some(body.as_bytes()), context("now")) {
-            Ok(Reading::Notices(_, notices)) => notices,
+            Ok(Reading::Notices(_, notices) | Reading::Maintenance(notices, _)) => notices,
             Ok(Reading::Target(target)) => target
                 .and_then(|target| target.notice(true))
                 .into_iter()
@@ -63,7 +63,9 @@ fn outcome(source: &str, body: &str) -> Value {
         Ok(Some((audience, relayed))) if relayed.applies(context("boot_time"), context("now")) => {
             let mut outcome = describe(&relayed.notice);
             (outcome["instance_ids"], outcome["reservation_id"]) = match audience {
-                Audience::Instances(ids) => (json!(ids), Value::Null),
+                Audience::Instances(ids) | Audience::Divided { pending: ids, .. } => {
+                    (json!(ids), Value::Null)
+                }
                 Audience::Reservation(id) => (json!([]), json!(id)),
             };
             outcome
@@ -122,6 +124,45 @@ fn a_closed_health_event_withdraws_its_notice() {
         .unwrap()
         .unwrap();
     assert!(relayed.withdrawn && relayed.notice.id.starts_with("arn:aws:health:"));
+}
+
+#[test]
+fn only_maintenance_that_is_still_coming_is_a_notice() {
+    let parse = |code: &str, statuses: &[&str]| {
+        let entities = statuses.iter().enumerate();
+        let entities = entities.map(
+            |(number, status)| json!({ "entityValue": format!("i-{number}"), "status": status }),
+        );
+        let mut event: Value = serde_json::from_str(&read("eb-health-closed.json")).unwrap();
+        event["detail"]["statusCode"] = json!("upcoming");
+        event["detail"]["eventTypeCode"] = json!(code);
+        event["detail"]["affectedEntities"] = entities.collect();
+        let parsed = message::parse(&event.to_string()).unwrap();
+        parsed.map(|(audience, relayed)| (audience, relayed.withdrawn))
+    };
+    let (stop, first) = ("AWS_EC2_INSTANCE_STOP_SCHEDULED", || vec!["i-0".to_owned()]);
+    assert_eq!(
+        parse(stop, &["PENDING"]),
+        Some((Audience::Instances(first()), false))
+    );
+    assert_eq!(
+        parse(stop, &["RESOLVED"]),
+        Some((Audience::Instances(first()), true))
+    );
+    let divided = Audience::Divided {
+        pending: first(),
+        resolved: vec!["i-1".into()],
+    };
+    assert_eq!(
+        parse(stop, &["PENDING", "RESOLVED"]),
+        Some((divided, false))
+    );
+    for code in [
+        "AWS_EC2_PLANNED_LIFECYCLE_EVENT",
+        "AWS_EC2_ULTRASERVER_MAINTENANCE_COMPLETED",
+    ] {
+        assert_eq!(parse(code, &["PENDING"]), None, "{code}");
+    }
 }
 
 #[test]

@@ -10,7 +10,9 @@ use crate::host::clock::is_plausible;
 pub fn notices(bytes: &[u8]) {
     let now = Timestamp::constant(1_800_000_000, 0);
     for feed in Feed::ALL {
-        if let Ok(Reading::Notices(_, notices)) = feed.parse(Some(bytes), now) {
+        if let Ok(Reading::Notices(_, notices) | Reading::Maintenance(notices, _)) =
+            feed.parse(Some(bytes), now)
+        {
             for notice in notices {
                 assert!(notice.deadline.iter().all(is_plausible));
                 assert!(!notice.to_string().contains(char::is_control));

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::notice::{SPOT_NOTICE, parse_time};
-use super::relayed::Relayed;
+use super::relayed::{Relayed, takes_instances_down};
 use super::{Kind, Notice};
 
 /// EC2 starts to terminate a Capacity Block's instances this long before its end.
@@ -17,6 +17,11 @@ const SIZE_LIMIT: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Audience {
     Instances(Vec<String>),
+    /// The notice stands for some instances, and is withdrawn for others.
+    Divided {
+        pending: Vec<String>,
+        resolved: Vec<String>,
+    },
     /// Every instance in this capacity reservation.
     Reservation(String),
 }
@@ -131,33 +136,43 @@ fn health(event: &Value, issued: Timestamp) -> Parsed {
     }
     let list = |value: &'_ Value| value.as_array().cloned().unwrap_or_default();
     let entities = list(&detail["affectedEntities"]);
-    // An instance that has been dealt with stays listed while the event is open for others.
-    let pending = entities
-        .iter()
-        .filter(|entity| entity["status"] != "RESOLVED" || detail["statusCode"] == "closed");
-    let named = if entities.is_empty() {
-        list(&event["resources"])
-    } else {
-        pending
-            .map(|entity| entity["entityValue"].clone())
+    let ids = |names: Vec<&Value>| -> Vec<String> {
+        let ids = names
+            .into_iter()
+            .filter_map(|name| name.as_str()?.rsplit('/').next());
+        ids.filter(|id| is_identifier(id, "i-"))
+            .map(Into::into)
             .collect()
     };
-    let ids = named
-        .iter()
-        .filter_map(|name| name.as_str()?.rsplit('/').next())
-        .filter(|id| is_identifier(id, "i-"));
-    let instances: Vec<String> = ids.map(Into::into).collect();
-    if instances.is_empty() {
+    let is_closed = detail["statusCode"] == "closed";
+    // An instance that has been dealt with stays listed while the event is open for others.
+    let named = |resolved: bool| {
+        let chosen = entities
+            .iter()
+            .filter(|it| resolved == (it["status"] == "RESOLVED" && !is_closed));
+        ids(chosen.map(|entity| &entity["entityValue"]).collect())
+    };
+    let (pending, resolved) = match entities.is_empty() {
+        true => (ids(list(&event["resources"]).iter().collect()), Vec::new()),
+        false => (named(false), named(true)),
+    };
+    let (audience, withdrawn) = match (pending.is_empty(), resolved.is_empty()) {
+        (true, true) => return Ok(None),
+        (true, false) => (Audience::Instances(resolved), true),
+        (false, true) => (Audience::Instances(pending), is_closed),
+        (false, false) => (Audience::Divided { pending, resolved }, false),
+    };
+    let code = text(detail, "eventTypeCode")?;
+    if !takes_instances_down(code) {
         return Ok(None);
     }
-    let withdrawn = detail["statusCode"] == "closed";
     let notice = Notice::maintenance(
         text(detail, "eventArn")?,
-        text(detail, "eventTypeCode")?,
+        code,
         Some(time(detail, "startTime")?),
     );
     Ok(Some((
-        Audience::Instances(instances),
+        audience,
         Relayed {
             notice,
             issued,

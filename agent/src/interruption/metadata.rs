@@ -1,17 +1,13 @@
 //! Notices from the metadata service.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::time::{MissedTickBehavior, sleep};
 
 use super::lifecycle::{self, Target};
 use super::notice::{SPOT_NOTICE, parse_time};
 use super::{Kind, Notice};
 use crate::aws::imds::Imds;
-use crate::retry::Outage;
 
 /// More events than this are not about one instance.
 const MAINTENANCE_LIMIT: usize = 16;
@@ -29,6 +25,8 @@ pub enum Feed {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reading {
     Notices(Feed, Vec<Notice>),
+    /// The events that are coming, and the starts of those that are listed as over.
+    Maintenance(Vec<Notice>, Vec<Timestamp>),
     /// `None` for an instance that is in no Auto Scaling group.
     Target(Option<Target>),
 }
@@ -41,22 +39,13 @@ impl Feed {
         Self::Lifecycle,
     ];
 
-    pub(super) fn path(self) -> &'static str {
+    pub fn path(self) -> &'static str {
         match self {
             Self::Spot => "meta-data/spot/instance-action",
             Self::Rebalance => "meta-data/events/recommendations/rebalance",
             Self::Maintenance => "meta-data/events/maintenance/scheduled",
             Self::Lifecycle => lifecycle::TARGET_STATE,
         }
-    }
-
-    /// Under five requests a second in all, of the 1,024 packets that the service shares with DNS.
-    /// One is a multiple of the other, since waking up costs more than a request does.
-    fn interval(self) -> Duration {
-        Duration::from_millis(match self {
-            Self::Spot => 350,
-            Self::Lifecycle | Self::Rebalance | Self::Maintenance => 2100,
-        })
     }
 
     /// `body` is `None` when the service has no such item, which is the usual "no notice".
@@ -71,33 +60,15 @@ impl Feed {
             (_, None) => Vec::new(),
             (Self::Spot, Some(body)) => vec![spot(body, now)?],
             (Self::Rebalance, Some(body)) => vec![rebalance(body)?],
-            (Self::Maintenance, Some(body)) => maintenance(body)?,
+            (Self::Maintenance, Some(body)) => return maintenance(body),
         };
         Ok(Reading::Notices(self, notices))
     }
 
-    /// Asks for ever. `report` hears of every attempt, with `None` for one that failed.
-    pub async fn poll(self, imds: &Imds, report: impl AsyncFn(Option<Reading>)) -> ! {
-        let imds = imds.with_patience(Duration::ZERO);
-        let mut outage = Outage::new(self.path());
-        let mut ticks = tokio::time::interval(self.interval());
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        loop {
-            ticks.tick().await;
-            let body = imds.bytes(self.path()).await.map_err(anyhow::Error::new);
-            match body.and_then(|body| self.parse(body.as_deref(), imds.clock().now())) {
-                Ok(reading) => {
-                    outage.succeeded();
-                    report(Some(reading)).await;
-                }
-                Err(error) => {
-                    outage.failed(error);
-                    report(None).await;
-                    // Backing off any further would eat into a two-minute notice.
-                    sleep(Duration::from_millis(fastrand::u64(400..1000))).await;
-                }
-            }
-        }
+    /// One attempt.
+    pub async fn read(self, imds: &Imds) -> Result<Reading> {
+        let body = imds.bytes(self.path()).await?;
+        self.parse(body.as_deref(), imds.clock().now())
     }
 }
 
@@ -135,26 +106,35 @@ fn rebalance(body: &[u8]) -> Result<Notice> {
     Ok(Notice::new(Kind::Rebalance, "", None))
 }
 
-fn maintenance(body: &[u8]) -> Result<Vec<Notice>> {
+fn maintenance(body: &[u8]) -> Result<Reading> {
     #[derive(Default, Deserialize)]
     #[serde(default, rename_all = "PascalCase")]
     struct Event {
         code: String,
         state: String,
+        description: Option<String>,
         event_id: String,
         not_before: Option<String>,
     }
     let events: Vec<Event> =
         serde_json::from_slice(body).context("not a list of maintenance events")?;
-    let active = events
+    let is_coming = |event: &&Event| {
+        let description = event.description.as_deref().unwrap_or_default();
+        let is_marked = ["[Completed]", "[Canceled]"]
+            .iter()
+            .any(|mark| description.starts_with(mark));
+        event.state.eq_ignore_ascii_case("active") && !is_marked
+    };
+    let start = |event: &Event| event.not_before.as_deref().and_then(parse_time);
+    let coming = events.iter().filter(is_coming);
+    let coming =
+        coming.map(|event| Notice::maintenance(&event.event_id, &event.code, start(event)));
+    let over = events
         .iter()
-        .filter(|event| event.state.eq_ignore_ascii_case("active"));
-    let notices = active.map(|event| {
-        Notice::maintenance(
-            &event.event_id,
-            &event.code,
-            event.not_before.as_deref().and_then(parse_time),
-        )
-    });
-    Ok(notices.take(MAINTENANCE_LIMIT).collect())
+        .filter(|event| !is_coming(event))
+        .filter_map(start);
+    Ok(Reading::Maintenance(
+        coming.take(MAINTENANCE_LIMIT).collect(),
+        over.take(MAINTENANCE_LIMIT).collect(),
+    ))
 }

@@ -1,16 +1,14 @@
-//! Notices that the instance is going, and the lifecycle hooks around them.
+//! Notices that the instance is going, and how each source spells them.
 
 #[cfg(test)]
 mod cases;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-pub mod hooks;
 pub mod lifecycle;
-mod message;
+pub mod message;
 pub mod metadata;
 mod notice;
-pub mod relay;
 pub mod relayed;
-pub mod webhook;
 
-pub use notice::{Kind, Notice};
+pub use crate::settings::notice_kind::Kind;
+pub use notice::Notice;

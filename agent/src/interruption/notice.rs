@@ -6,79 +6,10 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::host::clock::is_plausible;
-use crate::settings::interruption::{Action, Notices};
+use crate::settings::notice_kind::Kind;
 
 /// What EC2 gives a spot instance that is terminated or stopped.
 pub const SPOT_NOTICE: SignedDuration = SignedDuration::from_mins(2);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    SpotInterruption,
-    CapacityReservationInterruption,
-    CapacityBlockExpiry,
-    StateChange,
-    AsgTerminate,
-    ScheduledMaintenance,
-    Rebalance,
-}
-
-impl Kind {
-    /// As pods, the journal and the webhook see it.
-    pub fn name(self) -> &'static str {
-        self.words().0
-    }
-
-    /// As conditions and Events give it.
-    pub fn reason(self) -> &'static str {
-        self.words().1
-    }
-
-    fn words(self) -> (&'static str, &'static str, &'static str) {
-        match self {
-            Self::SpotInterruption => {
-                ("spot_interruption", "SpotInterruption", "Spot interruption")
-            }
-            Self::CapacityReservationInterruption => (
-                "capacity_reservation_interruption",
-                "CapacityReservationInterruption",
-                "Capacity reservation interruption",
-            ),
-            Self::CapacityBlockExpiry => (
-                "capacity_block_expiry",
-                "CapacityBlockExpiry",
-                "Capacity Block expiry",
-            ),
-            Self::StateChange => ("state_change", "StateChange", "Instance state change"),
-            Self::AsgTerminate => (
-                "asg_terminate",
-                "AutoScalingTermination",
-                "Auto Scaling termination",
-            ),
-            Self::ScheduledMaintenance => (
-                "scheduled_maintenance",
-                "ScheduledMaintenance",
-                "Scheduled maintenance",
-            ),
-            Self::Rebalance => (
-                "rebalance",
-                "RebalanceRecommendation",
-                "Rebalance recommendation",
-            ),
-        }
-    }
-
-    pub fn action(self, settings: &Notices) -> Action {
-        match self {
-            Self::SpotInterruption => settings.spot,
-            Self::CapacityReservationInterruption | Self::CapacityBlockExpiry => settings.capacity,
-            Self::StateChange => settings.state_change,
-            Self::AsgTerminate => settings.auto_scaling,
-            Self::ScheduledMaintenance => settings.maintenance,
-            Self::Rebalance => settings.rebalance,
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
@@ -134,7 +65,7 @@ fn read_plain<'de, D: Deserializer<'de>>(source: D) -> Result<String, D::Error> 
 
 impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.kind.words().2)?;
+        f.write_str(self.kind.title())?;
         if !self.detail.is_empty() {
             write!(f, " ({})", self.detail)?;
         }

@@ -45,9 +45,22 @@ impl Relayed {
     /// Whether it holds for an instance that has been running since `since`.
     /// Only maintenance outlasts a restart.
     pub fn applies(&self, since: Timestamp, now: Timestamp) -> bool {
-        let current = self.issued >= since || self.notice.kind == Kind::ScheduledMaintenance;
+        let current = match self.notice.kind {
+            // An older relay passes on every scheduled change.
+            Kind::ScheduledMaintenance => takes_instances_down(&self.notice.detail),
+            _ => self.issued >= since,
+        };
         current && !self.withdrawn && !self.has_lapsed(now)
     }
+}
+
+/// Whether an event's code is that of coming maintenance. AWS Health also schedules
+/// changes that stop nothing, such as the end of an operating system's support.
+pub(super) fn takes_instances_down(code: &str) -> bool {
+    let has = |words: &[&str]| words.iter().any(|word| code.contains(word));
+    let is_coming = has(&["MAINTENANCE", "RETIREMENT", "REBOOT", "STOP", "TERMINAT"])
+        && !has(&["COMPLETE", "CANCEL"]);
+    is_coming || !code.starts_with("AWS_")
 }
 
 /// The notices in an annotation. Entries that only a newer agent can read are passed over.

@@ -1,15 +1,16 @@
 //! Settings for GPU and EFA health.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Seconds;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Health {
+    pub action: HealthAction,
     pub on_failure: OnFailure,
     /// How long the gate waits for the driver, the fabric and EFA devices.
     pub wait_seconds: Seconds,
@@ -24,11 +25,15 @@ pub struct Health {
     pub repair: bool,
     pub xids: BTreeMap<Code, XidClass>,
     pub sxids: BTreeMap<Code, XidClass>,
+    /// The codes in those two whose class is only a ceiling, and whether each is a switch's.
+    #[serde(skip)]
+    pub(super) ceilings: BTreeSet<(bool, Code)>,
 }
 
 impl Default for Health {
     fn default() -> Self {
         Self {
+            action: HealthAction::Drain,
             on_failure: OnFailure::Quarantine,
             wait_seconds: Seconds(180),
             interval_seconds: Bounded(60),
@@ -39,11 +44,41 @@ impl Default for Health {
             repair: false,
             xids: BTreeMap::new(),
             sxids: BTreeMap::new(),
+            ceilings: BTreeSet::new(),
         }
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+impl Health {
+    /// What the gate does with a node that does not pass, within what `action` allows.
+    pub fn gate_policy(&self) -> OnFailure {
+        match self.action {
+            HealthAction::Notify => OnFailure::Join,
+            HealthAction::Cordon => self.on_failure.min(OnFailure::Quarantine),
+            HealthAction::Drain => self.on_failure,
+        }
+    }
+
+    pub fn class_of(&self, of_switch: bool, code: Code, built_in: XidClass) -> XidClass {
+        let chosen = if of_switch { &self.sxids } else { &self.xids };
+        match chosen.get(&code) {
+            Some(&class) if self.ceilings.contains(&(of_switch, code)) => class.min(built_in),
+            Some(&class) => class,
+            None => built_in,
+        }
+    }
+}
+
+/// The most that a fault may cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HealthAction {
+    Notify,
+    Cordon,
+    Drain,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Efa {
     pub expected_devices: Option<u32>,
@@ -54,13 +89,13 @@ pub struct Efa {
     pub mirror: Option<url::Url>,
 }
 
-/// What becomes of a node that does not pass the gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What becomes of a node that does not pass the gate, from the mildest to the strictest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnFailure {
+    Join,
     Quarantine,
     StayOut,
-    Join,
 }
 
 /// What a kernel log event means for the node, from the mildest to the gravest.
@@ -106,7 +141,7 @@ impl TryFrom<String> for Code {
 }
 
 /// Whole seconds, from 1 to `MOST`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct Bounded<const MOST: u32>(u32);
 
@@ -130,7 +165,7 @@ impl<const MOST: u32> TryFrom<i64> for Bounded<MOST> {
 }
 
 /// The type of the Node condition that node repair acts on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ConditionName(pub String);
 

@@ -27,7 +27,7 @@ impl Action {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notices {
     pub spot: Action,
@@ -40,6 +40,8 @@ pub struct Notices {
     pub capacity: Action,
     /// The instance is already stopping or shutting down.
     pub state_change: Action,
+    /// Whether notices that arrive through the Node count.
+    pub relayed: bool,
 }
 
 impl Default for Notices {
@@ -52,11 +54,12 @@ impl Default for Notices {
             auto_scaling: Action::Drain,
             capacity: Action::Drain,
             state_change: Action::Drain,
+            relayed: true,
         }
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Drain {
     /// The deadline of an Auto Scaling termination, and the longest hold in a drain that has none.
@@ -67,7 +70,7 @@ pub struct Drain {
     pub min_grace_seconds: Seconds,
     /// The pause between the cordon and the first eviction, for load balancers to catch up.
     pub delay_seconds: Seconds,
-    /// Log what a notice would lead to, and change nothing.
+    /// Log what notices and faults would lead to, and change nothing.
     pub dry_run: bool,
 }
 
@@ -84,21 +87,21 @@ impl Default for Drain {
 }
 
 /// The Auto Scaling lifecycle hooks that are the agent's to complete.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lifecycle {
     pub launch_hooks: Vec<String>,
     pub termination_hooks: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Webhook {
     pub url: Option<SecretUrl>,
 }
 
 /// A URL that is itself the credential, as Slack's are, and so is never shown.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct SecretUrl(url::Url);
 

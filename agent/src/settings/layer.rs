@@ -1,11 +1,13 @@
 //! One source of settings, checked on its own so that errors can name their line.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use anyhow::Result;
+use regex_lite::Regex;
 use serde_json::Value as Json;
-use toml::Table;
 use toml::de::DeTable;
+use toml::{Table, Value};
 
 use super::{Settings, reasons};
 use crate::error::invalid;
@@ -34,7 +36,7 @@ impl Layer {
             let place = place(error.span().map_or(0, |span| span.start));
             invalid!(
                 "{place}: {}; correct the setting or remove it",
-                error.message().trim_end()
+                without_addresses(error.message().trim_end())
             )
         };
         let document = DeTable::parse(text).map_err(refuse)?;
@@ -58,21 +60,48 @@ impl Layer {
                 format!("did you mean `{known}`?")
             });
             format!(
-                "{}: unknown setting `{key}`; {hint}",
-                place(offset_of(document.get_ref(), key))
+                "{}: unknown setting {}; {hint}",
+                place(offset_of(document.get_ref(), key)),
+                without_addresses(&format!("`{key}`"))
             )
         });
         let unknown_reasons = ignored_reasons(document.get_ref()).filter_map(|(offset, given)| {
             let nearest = Some(reasons::nearest(given)).filter(|nearest| nearest != given)?;
             Some(format!(
-                "{}: unknown reason {given:.100?} in `health.ignore`; the nearest is `{nearest}`",
-                place(offset)
+                "{}: unknown reason {} in `health.ignore`; the nearest is `{nearest}`",
+                place(offset),
+                without_addresses(&format!("{given:.100?}"))
             ))
         });
         Ok(Self {
             unknown_names: unknown_keys.chain(unknown_reasons).collect(),
             table,
         })
+    }
+
+    /// Those keys of a faulty source that are known, and valid each by itself.
+    pub(super) fn salvage(text: &str) -> Self {
+        let mut sound = Self::default();
+        for (path, value) in leaves(&text.parse().unwrap_or_default()) {
+            let nest =
+                |inner, name: &String| Value::Table(Table::from_iter([(name.clone(), inner)]));
+            let Value::Table(alone) = path.iter().rev().fold(value, nest) else {
+                continue;
+            };
+            let mut known = true;
+            let read: Result<Settings, _> =
+                serde_ignored::deserialize(alone.clone(), |_| known = false);
+            if read.is_ok() && known {
+                merge_toml(&mut sound.table, &alone);
+            }
+        }
+        sound
+    }
+
+    /// The keys that it sets, such as `drain.max_seconds` and `health.xids.79`.
+    pub(super) fn keys(&self) -> Vec<String> {
+        let leaves = leaves(&self.table).into_iter();
+        leaves.map(|(path, _)| path.join(".")).collect()
     }
 
     /// One message for each key or health reason that means nothing to this version.
@@ -98,6 +127,30 @@ impl fmt::Display for Layer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.table.fmt(f)
     }
+}
+
+/// Each value that is no table, with the keys that lead to it.
+fn leaves(table: &Table) -> Vec<(Vec<String>, Value)> {
+    let mut found = Vec::new();
+    for (key, value) in table {
+        let below = match value {
+            Value::Table(table) => leaves(table),
+            value => vec![(Vec::new(), value.clone())],
+        };
+        let prefixed = |(path, value)| ([vec![key.clone()], path].concat(), value);
+        found.extend(below.into_iter().map(prefixed));
+    }
+    found
+}
+
+/// A webhook's address is a secret, under whichever key and in whatever shape it was typed.
+fn without_addresses(message: &str) -> String {
+    static ADDRESS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(?s)["`].*[/?].*["`]"#).expect("the pattern is valid"));
+    // What follows this is our own list of choices.
+    let (quoted, expected) =
+        message.split_at(message.rfind(", expected ").unwrap_or(message.len()));
+    format!("{}{expected}", ADDRESS.replace(quoted, "(not shown)"))
 }
 
 /// Where a dotted key stands in the text, as nearly as it can be followed.
@@ -225,5 +278,41 @@ mod tests {
             error.contains("line 2") && !error.contains("secret"),
             "{error}"
         );
+    }
+
+    #[test]
+    fn an_address_is_not_quoted_wherever_it_stands() {
+        for shape in [
+            "webhook = 'URL'",
+            "webhook = ['URL']",
+            "[webhook]
+url = { to = 'URL' }",
+            "[webhook]
+'URL' = true",
+            "[webhook]
+url = URL",
+            "[notices]
+spot = 'URL'",
+            "[health]
+ignore = ['URL']",
+            "[health]
+condition = 'URL'",
+            "[health.xids]
+'URL' = 'info'",
+            "[drain]
+max_seconds = 'URL'",
+            "[efa]
+mirror = '://URL'",
+        ] {
+            let said = match Layer::parse("a.toml", 1, &shape.replace("URL", "https://h.test/HUSH"))
+            {
+                Ok(layer) => layer.unknown_names().concat(),
+                Err(error) => error.to_string(),
+            };
+            assert!(
+                said.contains("line") && !said.contains("HUSH"),
+                "{shape}: {said}"
+            );
+        }
     }
 }

@@ -1,32 +1,35 @@
-//! The agent's own settings: defaults, then files, then a user-data part.
-//! `docs/settings.md` is the reference.
+//! The agent's own settings: defaults, then files, then a user-data part, then the Node's
+//! annotation. `docs/settings.md` is the reference.
 
+mod annotation;
+mod effective;
+mod files;
 pub mod health;
 pub mod interruption;
 pub mod join;
 mod layer;
+pub mod notice_kind;
 mod reasons;
 mod seconds;
+pub mod xid_classes;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+pub use annotation::NodeSettings;
+pub use effective::Effective;
+pub use files::{DROP_INS, Files, LastGood, MAIN_FILE, USER_DATA_FILE};
 pub use layer::Layer;
+pub use reasons::Reason;
 pub use seconds::Seconds;
 
 use crate::error::invalid;
-use crate::host::Root;
-use crate::text;
+use crate::host::{Root, state};
 
-pub const MAIN_FILE: &str = "/etc/gpu-node-agent/config.toml";
-pub const DROP_INS: &str = "/etc/gpu-node-agent/config.d";
-const FILE_LIMIT: u64 = 1 << 20;
 pub const USER_DATA_TYPE: &str = "application/gpu-node-agent+toml";
-/// Where each boot leaves the user-data part for the commands that run later.
-pub const USER_DATA_FILE: &str = "/run/gpu-node-agent/user-data.toml";
 
 /// Every key has a default, so that any layer is also valid alone.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
     pub bootstrap: join::Bootstrap,
@@ -39,7 +42,7 @@ pub struct Settings {
     pub metrics: Metrics,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Metrics {
     /// Where `watch` serves `/metrics` and `/healthz`.
@@ -47,40 +50,36 @@ pub struct Metrics {
 }
 
 impl Settings {
-    /// The files' settings and those that this boot's user data left.
+    /// For a command, which refuses a bad file. Unknown names are warnings.
     pub fn load(root: &Root) -> Result<Self> {
-        Self::load_with(root, read_layer(root, USER_DATA_FILE)?.as_ref())
+        Self::from_files(root, &Files::read(root))
     }
 
-    /// The files' settings, with `user_data` over them. Unknown names are warnings.
+    /// As [`Self::load`], with this user-data part in place of the one that the boot left.
     pub fn load_with(root: &Root, user_data: Option<&Layer>) -> Result<Self> {
-        let drop_ins = root.list(DROP_INS)?.into_iter();
-        let drop_ins = drop_ins.filter(|name| name.ends_with(".toml") && !name.starts_with('.'));
-        let mut merged = Layer::default();
-        for path in std::iter::once(MAIN_FILE.to_owned())
-            .chain(drop_ins.map(|name| format!("{DROP_INS}/{name}")))
-        {
-            if let Some(layer) = read_layer(root, &path)? {
-                merged.merge(&layer);
-            }
+        Self::from_files(root, &Files::read(root).with_user_data(user_data))
+    }
+
+    /// Fails as [`Self::load`] does, and warns of nothing.
+    pub fn refuse_bad_files(root: &Root) -> Result<()> {
+        Self::strictly(root, &Files::read(root)).map(drop)
+    }
+
+    fn strictly(root: &Root, files: &Files) -> Result<Effective> {
+        let effective = Effective::of(files, &mut LastGood::default(), &state::recall(root));
+        match effective.bad_files.first() {
+            Some(problem) => Err(invalid!("{problem}")),
+            None => Ok(effective),
         }
-        if let Some(layer) = user_data {
-            merged.merge(layer);
-        }
-        for problem in merged.unknown_names() {
+    }
+
+    fn from_files(root: &Root, files: &Files) -> Result<Self> {
+        let effective = Self::strictly(root, files)?;
+        for problem in &effective.unknown_names {
             tracing::warn!(problem, "ignoring an unknown setting");
         }
-        merged.settings()
+        Ok(effective.settings)
     }
-}
-
-fn read_layer(root: &Root, path: &str) -> Result<Option<Layer>> {
-    let bytes = root
-        .read(path, FILE_LIMIT)
-        .map_err(|error| invalid!("{error:#}"))?;
-    bytes
-        .map(|bytes| Layer::parse(path, 1, &text::tidy(&bytes)))
-        .transpose()
 }
 
 #[cfg(test)]

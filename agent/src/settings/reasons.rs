@@ -1,87 +1,142 @@
-//! The reasons that `health.ignore` can name.
+//! Why a check came out as it did. `health.ignore` names these.
 
-/// All but those of Xids, which hold a number.
-const REASONS: &[&str] = &[
-    "ClientVersionMismatch",
-    "DevicesUnreadable",
-    "DriverHung",
-    "DriverNotLoaded",
-    "DriverStartedNoGpu",
-    "DriverTooOld",
-    "DriverVersionMismatch",
-    "EfaAdminQueueClosed",
-    "EfaCountImpossible",
-    "EfaDeviceMissing",
-    "EfaDriverNotBound",
-    "EfaErrorsGrowing",
-    "EfaProviderMissing",
-    "EfaVerbsDeviceMissing",
-    "FabricDegraded",
-    "FabricManagerNotInstalled",
-    "FabricManagerNotRunning",
-    "FabricMisconfigured",
-    "FabricNotReady",
-    "FabricRecovering",
-    "FabricRegistrationFailed",
-    "FiInfoUnusable",
-    "GpuDirectUnavailable",
-    "GpuInitFailed",
-    "GpuLost",
-    "GpuRecoveryRequired",
-    "GpuRepairPending",
-    "GpuResetRequired",
-    "HardwareSlowdown",
-    "MemlockLimited",
-    "NoHugePages",
-    "NvLinksDisabled",
-    "NvidiaDeviceCountMismatch",
-    "NvidiaDoubleBitError",
-    "NvidiaFabricError",
-    "NvidiaNVLinkError",
-    "NvidiaPowerError",
-    "NvmlCallFailed",
-    "NvmlFailed",
-    "NvmlUnavailable",
-    "PageRetirementPending",
-    "PowerBrakeSlowdown",
-    "ProbeCrashed",
-    "RetiredPageLimitReached",
-    "RowRemapFailed",
-    "RowRemapPending",
-    "SramErrorThresholdExceeded",
-    "ThermalSlowdown",
-    "UnexpectedGpuCount",
-    "UnknownRecoveryAction",
-    "WrongKernelModule",
-];
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! reasons {
+    ($($name:ident),* $(,)?) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(into = "String", try_from = "String")]
+        pub enum Reason {
+            $($name,)*
+            /// An Xid, or a switch's SXid. One that is no fault is a warning.
+            Xid { of_switch: bool, code: u32, is_fault: bool },
+        }
+
+        /// All but those of Xids, which hold a number.
+        const NAMED: &[Reason] = &[$(Reason::$name),*];
+    };
+}
+
+reasons! {
+    ClientVersionMismatch,
+    DevicesUnreadable,
+    DriverHung,
+    DriverNotLoaded,
+    DriverStartedNoGpu,
+    DriverTooOld,
+    DriverVersionMismatch,
+    EfaAdminQueueClosed,
+    EfaCountImpossible,
+    EfaDeviceMissing,
+    EfaDriverNotBound,
+    EfaErrorsGrowing,
+    EfaProviderMissing,
+    EfaVerbsDeviceMissing,
+    FabricDegraded,
+    FabricManagerNotInstalled,
+    FabricManagerNotRunning,
+    FabricMisconfigured,
+    FabricNotReady,
+    FabricRecovering,
+    FabricRegistrationFailed,
+    FiInfoUnusable,
+    GpuDirectUnavailable,
+    GpuInitFailed,
+    GpuLost,
+    GpuRecoveryRequired,
+    GpuRepairPending,
+    GpuResetRequired,
+    HardwareSlowdown,
+    MemlockLimited,
+    NoHugePages,
+    NotSupported,
+    NvLinksDisabled,
+    NvidiaDeviceCountMismatch,
+    NvidiaDoubleBitError,
+    NvidiaFabricError,
+    NvidiaNVLinkError,
+    NvidiaPowerError,
+    NvmlCallFailed,
+    NvmlFailed,
+    NvmlUnavailable,
+    PageRetirementPending,
+    Passed,
+    PowerBrakeSlowdown,
+    ProbeCrashed,
+    RetiredPageLimitReached,
+    RowRemapFailed,
+    RowRemapPending,
+    SramErrorThresholdExceeded,
+    ThermalSlowdown,
+    UnexpectedGpuCount,
+    UnknownRecoveryAction,
+    VerdictCleared,
+    WrongKernelModule,
+}
+
+impl Reason {
+    /// Every reason that `text` could be meant for. Only those of Xids have a digit.
+    fn candidates(text: &str) -> Vec<Self> {
+        let mut numbers = text.split(|c: char| !c.is_ascii_digit());
+        let Some(code) = numbers.find_map(|digits| digits.parse().ok()) else {
+            return NAMED.into();
+        };
+        let kinds = [(true, true), (true, false), (false, true), (false, false)];
+        let xid = |(of_switch, is_fault)| Self::Xid {
+            of_switch,
+            code,
+            is_fault,
+        };
+        kinds.map(xid).into()
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self::Xid {
+            of_switch,
+            code,
+            is_fault,
+        } = *self
+        else {
+            return fmt::Debug::fmt(self, out);
+        };
+        let log = if of_switch { "SXID" } else { "XID" };
+        let end = if is_fault { "Error" } else { "Warning" };
+        write!(out, "Nvidia{log}{code}{end}")
+    }
+}
+
+impl From<Reason> for String {
+    fn from(reason: Reason) -> Self {
+        reason.to_string()
+    }
+}
+
+impl TryFrom<String> for Reason {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let mut candidates = Self::candidates(&text).into_iter();
+        let found = candidates.find(|reason| reason.to_string() == text);
+        found.ok_or_else(|| format!("`{text}` is no reason"))
+    }
+}
 
 /// The reason that is most like `given`, which is `given` itself if that is one.
 pub fn nearest(given: &str) -> String {
     let given: String = given.chars().take(100).collect();
-    let code = given
-        .split(|c: char| !c.is_ascii_digit())
-        .find_map(|digits| digits.parse::<u32>().ok());
-    let candidates: Vec<String> = match code {
-        // No other reason has a digit.
-        Some(code) => ["XID", "SXID"]
-            .iter()
-            .flat_map(|log| ["Warning", "Error"].map(|end| format!("Nvidia{log}{code}{end}")))
-            .rev()
-            .collect(),
-        None => REASONS.iter().map(|reason| reason.to_string()).collect(),
-    };
     let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
     let likeness = |reason: &String| strsim::sorensen_dice(&plain(&given), &plain(reason));
-    let best = candidates
-        .into_iter()
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let candidates = Reason::candidates(&given).into_iter().map(String::from);
+    let best = candidates.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     best.unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use regex_lite::Regex;
 
     use super::*;
@@ -102,23 +157,17 @@ mod tests {
         }
     }
 
-    fn sources(folder: &Path) -> String {
-        let entries = folder.read_dir().unwrap();
-        entries
-            .map(|entry| entry.unwrap().path())
-            .map(|path| match path.is_dir() {
-                true => sources(&path),
-                false => std::fs::read_to_string(path).unwrap(),
-            })
-            .collect()
+    #[test]
+    fn a_reason_is_stored_as_its_name() {
+        for reason in [Reason::candidates("79"), NAMED.into()].concat() {
+            let stored = serde_json::to_string(&reason).unwrap();
+            assert_eq!(stored, format!("\"{reason}\""));
+            assert_eq!(serde_json::from_str::<Reason>(&stored).unwrap(), reason);
+        }
     }
 
     #[test]
-    fn the_reasons_are_those_of_the_checks_and_of_their_pages() {
-        let code = sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/health"));
-        for reason in REASONS {
-            assert!(code.contains(&format!("\"{reason}\"")), "{reason} is gone");
-        }
+    fn the_reasons_are_those_of_their_pages() {
         let name = Regex::new("`([A-Z][A-Za-z]+)`").unwrap();
         for page in [
             include_str!("../../../docs/health.md"),

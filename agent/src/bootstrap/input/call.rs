@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::bootstrap::problem::{At, Place, Problems, nearest, quoted};
+use crate::bootstrap::problem::{At, Place, Problems};
 use crate::text::with_plain_spaces;
-
-/// Stands for a value that only a shell could work out, in a script under `validate`.
-pub const UNKNOWN: char = '\u{fffc}';
+use crate::text::{UNKNOWN, nearest, quoted};
 
 /// Each flag, its variable and its help.
 #[rustfmt::skip]

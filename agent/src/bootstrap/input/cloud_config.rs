@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use regex_lite::Regex;
 use serde_json::Value as Json;
 
-use super::call::UNKNOWN;
 use super::encoding;
 use super::traced::Traced;
 use super::yaml::{self, Node, Value};
-use crate::bootstrap::problem::{At, Place, Problems, Text, odd_space, quoted};
+use crate::bootstrap::problem::{At, Place, Problems, Text, odd_space};
 use crate::text::{self, is_odd_space};
+use crate::text::{UNKNOWN, quoted};
 
 const KEYS: [&str; 3] = ["bootcmd", "runcmd", "write_files"];
 

@@ -2,9 +2,9 @@
 
 use regex_lite::{Captures, Regex, RegexBuilder};
 
-use super::call::UNKNOWN;
 use super::traced::Traced;
 use crate::bootstrap::problem::Place;
+use crate::text::UNKNOWN;
 
 const SCRIPT_LIMIT: usize = 4096;
 /// For the text's length times the script's.

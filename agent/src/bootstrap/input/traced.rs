@@ -1,8 +1,8 @@
 //! Text that a script puts together, in which each line knows where the user wrote it.
 
-use super::call::UNKNOWN;
 use super::encoding::SIZE_LIMIT;
 use crate::bootstrap::problem::{Place, Problems, Text};
+use crate::text::UNKNOWN;
 
 #[derive(Clone, Debug, Default)]
 pub struct Traced {

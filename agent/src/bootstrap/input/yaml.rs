@@ -9,7 +9,8 @@ use serde_saphyr::Spanned;
 use serde_saphyr::options::DuplicateKeyPolicy;
 
 use super::encoding::SIZE_LIMIT;
-use crate::bootstrap::problem::{Place, Problems, Text, quoted};
+use crate::bootstrap::problem::{Place, Problems, Text};
+use crate::text::quoted;
 
 #[derive(Clone, Debug)]
 pub struct Node {

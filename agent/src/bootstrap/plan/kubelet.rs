@@ -6,25 +6,25 @@ use serde_json::{Value as Json, json};
 
 use super::Service::{Kubelet, Watch};
 use super::containerd::{SOCI_SOCKET, SOCKET};
-use super::{File, Grounds, Plan, legacy, reserved};
-use crate::bootstrap::facts::Facts;
-use crate::bootstrap::kubelet_flags::{self, Flag};
+use super::{File, Plan, PlanInputs, legacy, reserved};
+use crate::bootstrap::plan::Facts;
 use crate::bootstrap::problem::{Place, Problems};
 use crate::bootstrap::systemd_text;
-use crate::cluster::{BOOTSTRAP_KUBECONFIG, KUBECONFIG, KUBELET_ENVIRONMENT};
+use crate::cluster::{BOOTSTRAP_KUBECONFIG, KUBECONFIG};
 use crate::host::BINARY;
+use crate::kubelet::flags::{self, Flag};
+use crate::kubelet::{ARGUMENTS_VARIABLE, KUBELET_ENVIRONMENT};
 use crate::merge::merge_json;
 
 pub const CONFIG: &str = "/etc/kubernetes/kubelet/config.json";
 pub const KUBELET_DROP_INS: &str = "/etc/kubernetes/kubelet/config.json.d";
 pub const USER_DROP_IN: &str = "/etc/kubernetes/kubelet/config.json.d/40-nodeadm.conf";
-pub const ARGUMENTS_VARIABLE: &str = "NODEADM_KUBELET_ARGS";
 const AUTHORITY: &str = "/etc/kubernetes/pki/ca.crt";
 const CREDENTIAL_PROVIDERS: &str = "/etc/eks/image-credential-provider/config.json";
 const SUPPORTED_MINORS: std::ops::RangeInclusive<u32> = 30..=36;
 
-pub fn add(grounds: &Grounds<'_>, plan: &mut Plan, problems: &mut Problems) {
-    let Grounds { spec, facts, .. } = grounds;
+pub fn add(given: &PlanInputs<'_>, plan: &mut Plan, problems: &mut Problems) {
+    let PlanInputs { spec, facts, .. } = given;
     let minor = facts.machine.kubelet_minor;
     if !SUPPORTED_MINORS.contains(&minor) {
         let (first, last) = SUPPORTED_MINORS.into_inner();
@@ -49,9 +49,9 @@ pub fn add(grounds: &Grounds<'_>, plan: &mut Plan, problems: &mut Problems) {
         ),
     ]);
 
-    let config = config(grounds, plan.containerd.soci, problems);
+    let config = config(given, plan.containerd.soci, problems);
     if spec.from_script {
-        legacy::add(grounds, config, plan, problems);
+        legacy::add(given, config, plan, problems);
     } else {
         plan.files.push(File::json(CONFIG, &config, &[Kubelet]));
     }
@@ -61,7 +61,7 @@ pub fn add(grounds: &Grounds<'_>, plan: &mut Plan, problems: &mut Problems) {
         plan.files
             .push(File::json(USER_DROP_IN, &drop_in, &[Kubelet]));
     }
-    let words: Vec<_> = flags(grounds)
+    let words: Vec<_> = flags(given)
         .into_iter()
         .flat_map(|flag| flag.words)
         .collect();
@@ -113,10 +113,10 @@ pub fn common_config() -> Json {
     config
 }
 
-fn config(grounds: &Grounds<'_>, soci: bool, problems: &mut Problems) -> Json {
-    let Grounds { spec, facts, .. } = grounds;
+fn config(given: &PlanInputs<'_>, soci: bool, problems: &mut Problems) -> Json {
+    let PlanInputs { spec, facts, .. } = given;
     let (identity, minor) = (&facts.identity, facts.machine.kubelet_minor);
-    let (max_pods, reserved) = reserved::compute(grounds, problems);
+    let (max_pods, reserved) = reserved::compute(given, problems);
     let mut config = common_config();
     config["clusterDNS"] = json!(facts.membership.dns);
     config["providerID"] = json!(format!(
@@ -130,8 +130,8 @@ fn config(grounds: &Grounds<'_>, soci: bool, problems: &mut Problems) -> Json {
         config["maxPods"] = json!(max_pods);
     }
     // Kubelet refuses reserved cgroups beside reserved CPUs.
-    let by_flag = kubelet_flags::last(&spec.kubelet.flags, "reserved-cpus")
-        .is_some_and(|cpus| !cpus.is_empty());
+    let by_flag =
+        flags::last(&spec.kubelet.flags, "reserved-cpus").is_some_and(|cpus| !cpus.is_empty());
     if !by_flag && !spec.kubelet.config.as_ref().is_some_and(reserves_cpus) {
         config["kubeReservedCgroup"] = json!("/runtime");
         config["systemReservedCgroup"] = json!("/system");
@@ -157,8 +157,8 @@ pub fn reserves_cpus(config: &Json) -> bool {
 }
 
 /// Ours first, so that the user's win.
-fn flags(grounds: &Grounds<'_>) -> Vec<Flag> {
-    let Grounds { spec, facts, .. } = grounds;
+fn flags(given: &PlanInputs<'_>) -> Vec<Flag> {
+    let PlanInputs { spec, facts, .. } = given;
     let minor = facts.machine.kubelet_minor;
     let provider_folder = Path::new(&facts.credential_provider)
         .parent()

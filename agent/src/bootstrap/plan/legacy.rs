@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json};
 
 use super::Service::Kubelet;
 use super::kubelet::{CONFIG, common_config, reserves_cpus};
-use super::{Content, File, Grounds, Plan};
+use super::{Content, File, Plan, PlanInputs};
 use crate::bootstrap::problem::{Place, Problems, Text};
 use crate::merge::merge_json;
 
@@ -29,8 +29,8 @@ pub fn seed() -> String {
     format!("{:#}\n", common_config())
 }
 
-pub fn add(grounds: &Grounds<'_>, ours: Json, plan: &mut Plan, problems: &mut Problems) {
-    let disk = &grounds.facts.disk;
+pub fn add(given: &PlanInputs<'_>, ours: Json, plan: &mut Plan, problems: &mut Problems) {
+    let disk = &given.facts.disk;
     let earlier = disk.written.kubelet_config.as_ref();
     let text = disk.legacy_config.as_deref().unwrap_or_default();
     let found = parse(text, problems);
@@ -38,10 +38,10 @@ pub fn add(grounds: &Grounds<'_>, ours: Json, plan: &mut Plan, problems: &mut Pr
 
     let mut config = ours.clone();
     match &found {
-        Some(found) if unchanged && grounds.keep_edits => config.clone_from(found),
+        Some(found) if unchanged && given.keep_edits => config.clone_from(found),
         Some(found) => {
             let mut edits = edits(found, earlier.unwrap_or(&common_config()));
-            if earlier.is_none() || !(unchanged || grounds.keep_edits) {
+            if earlier.is_none() || !(unchanged || given.keep_edits) {
                 drop_overwritten(&mut edits, &ours, problems);
             }
             merge_json(&mut config, &edits.into());

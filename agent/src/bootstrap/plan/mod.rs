@@ -1,6 +1,7 @@
 //! From a spec and the facts to every file and step. Nothing here does any I/O.
 
 pub mod containerd;
+mod facts;
 mod kubelet;
 mod legacy;
 mod reserved;
@@ -9,13 +10,13 @@ mod system;
 use serde::Serialize;
 use serde_json::Value as Json;
 
-pub use kubelet::{ARGUMENTS_VARIABLE, KUBELET_DROP_INS, USER_DROP_IN};
+pub use facts::{Disk, Facts};
+pub use kubelet::{KUBELET_DROP_INS, USER_DROP_IN};
 pub use legacy::{LEGACY_CONFIG, seed};
 pub use reserved::check_expression;
 pub use system::{HOSTS, RESOLVER_CONFIG};
 
 use super::edits::Edits;
-use super::facts::Facts;
 use super::problem::Problems;
 use super::spec::Spec;
 use crate::host::systemd::WATCH_UNIT;
@@ -99,7 +100,7 @@ pub struct Plan {
 }
 
 /// Everything that a plan follows from.
-pub struct Grounds<'a> {
+pub struct PlanInputs<'a> {
     pub spec: &'a Spec,
     pub facts: &'a Facts,
     pub settings: &'a Bootstrap,
@@ -109,8 +110,8 @@ pub struct Grounds<'a> {
 }
 
 /// The plan is sound only if this adds no error to `problems`.
-pub fn make(grounds: &Grounds<'_>, problems: &mut Problems) -> Plan {
-    let Grounds { spec, facts, .. } = grounds;
+pub fn make(given: &PlanInputs<'_>, problems: &mut Problems) -> Plan {
+    let PlanInputs { spec, facts, .. } = given;
     let mut plan = Plan {
         node_name: facts.node_name.clone(),
         local_disks: spec.instance.local_disks.clone(),
@@ -118,15 +119,15 @@ pub fn make(grounds: &Grounds<'_>, problems: &mut Problems) -> Plan {
         kubelet_config: facts.disk.written.kubelet_config.clone(),
         ..Plan::default()
     };
-    system::add(grounds, &mut plan);
+    system::add(given, &mut plan);
     let sources = containerd::Sources {
         spec,
         machine: &facts.machine,
         disk: &facts.disk,
-        edits: grounds.edits,
+        edits: given.edits,
     };
     containerd::add(&sources, &mut plan, problems);
-    kubelet::add(grounds, &mut plan, problems);
+    kubelet::add(given, &mut plan, problems);
     let planned = |path: &String| plan.files.iter().any(|file| file.path == *path);
     let stale = facts
         .disk

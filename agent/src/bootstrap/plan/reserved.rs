@@ -3,10 +3,10 @@
 use cel::{Context, Program, Value};
 use serde_json::{Value as Json, json};
 
-use super::Grounds;
+use super::PlanInputs;
 use crate::aws::instance_types::InstanceType;
-use crate::bootstrap::kubelet_flags;
 use crate::bootstrap::problem::{Place, Problems};
+use crate::kubelet::flags;
 use crate::settings::join::Bootstrap;
 
 /// Kubelet's own default.
@@ -14,13 +14,13 @@ const DEFAULT_PODS: u32 = 110;
 const EXPRESSION_LIMIT: usize = 1000;
 
 /// The pod limit and `kubeReserved`.
-pub fn compute(grounds: &Grounds<'_>, problems: &mut Problems) -> (u32, Json) {
-    let Grounds {
+pub fn compute(given: &PlanInputs<'_>, problems: &mut Problems) -> (u32, Json) {
+    let PlanInputs {
         spec,
         facts,
         settings,
         ..
-    } = grounds;
+    } = given;
     let vcpus = facts.machine.vcpus;
     let limits = facts.instance_type.as_ref();
     let usual = limits.map_or(DEFAULT_PODS, |limits| max_pods(limits, settings, vcpus));
@@ -40,8 +40,7 @@ pub fn compute(grounds: &Grounds<'_>, problems: &mut Problems) -> (u32, Json) {
         }
     }
 
-    let from_flag =
-        kubelet_flags::last(&spec.kubelet.flags, "max-pods").and_then(|pods| pods.parse().ok());
+    let from_flag = flags::last(&spec.kubelet.flags, "max-pods").and_then(|pods| pods.parse().ok());
     let from_config = spec
         .kubelet
         .config

@@ -1,7 +1,7 @@
 //! The services' environment, the resolver and the hosts file.
 
 use super::Service::{self, Containerd, Kubelet, Resolver, Watch};
-use super::{File, Grounds, Plan};
+use super::{File, Plan, PlanInputs};
 use crate::bootstrap::spec::EVERY_SERVICE;
 use crate::bootstrap::systemd_text::assignment;
 
@@ -9,8 +9,8 @@ pub const HOSTS: &str = "/etc/hosts";
 pub const RESOLVER_CONFIG: &str = "/run/systemd/resolved.conf.d/40-eks.conf";
 const DEFAULT_ENVIRONMENT: &str = "/etc/systemd/system.conf.d/environment.conf";
 
-pub fn add(grounds: &Grounds<'_>, plan: &mut Plan) {
-    let instance = &grounds.spec.instance;
+pub fn add(given: &PlanInputs<'_>, plan: &mut Plan) {
+    let instance = &given.spec.instance;
     for (service, variables) in &instance.environment {
         let unit = format!("{service}.service");
         let mut readers: Vec<Service> = vec![Containerd, Kubelet, Watch];
@@ -50,12 +50,12 @@ pub fn add(grounds: &Grounds<'_>, plan: &mut Plan) {
             &[Resolver],
         ));
     }
-    hosts(grounds, plan);
+    hosts(given, plan);
 }
 
 /// Pins an Outpost's endpoint, and unpins that of an earlier cluster.
-fn hosts(grounds: &Grounds<'_>, plan: &mut Plan) {
-    let facts = grounds.facts;
+fn hosts(given: &PlanInputs<'_>, plan: &mut Plan) {
+    let facts = given.facts;
     let host = facts
         .membership
         .endpoint

@@ -10,8 +10,8 @@ use url::Url;
 
 use crate::aws::eks::Description;
 use crate::bootstrap::input::encoding;
-use crate::bootstrap::problem::quoted;
 use crate::error::invalid;
+use crate::text::quoted;
 
 /// What the user said. EKS fills in the rest when the endpoint or CA is missing.
 #[derive(Clone, Debug, Default)]

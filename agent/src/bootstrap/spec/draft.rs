@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use toml::Table;
 
-use super::{Outcome, Spec, cluster, kubelet_config};
+use super::{BuiltSpec, Spec, cluster, kubelet_config};
 use crate::bootstrap::input::yaml::Node;
-use crate::bootstrap::kubelet_flags;
-use crate::bootstrap::problem::{At, Place, Problems, quoted};
+use crate::bootstrap::problem::{At, Place, Problems};
+use crate::kubelet::flags;
+use crate::text::quoted;
 
 type Given = Option<At<String>>;
 
@@ -38,7 +39,7 @@ pub struct Draft {
 
 impl Draft {
     pub fn add_kubelet_flags(&mut self, flags: &At<String>, problems: &mut Problems) {
-        let words = problems.accept(&flags.place, kubelet_flags::split(&flags.value));
+        let words = problems.accept(&flags.place, flags::split(&flags.value));
         let words = words.into_iter().flatten();
         self.kubelet_words
             .extend(words.map(|word| At::new(word, &flags.place)));
@@ -50,13 +51,13 @@ impl Draft {
         self.spec.containerd.configs.extend(config);
     }
 
-    pub fn finish(mut self, problems: &mut Problems) -> Outcome {
+    pub fn finish(mut self, problems: &mut Problems) -> BuiltSpec {
         let gaps = self.judge_cluster(problems);
         self.judge_kubelet(problems);
         self.judge_instance(problems);
         self.spec.containerd.base_runtime_spec = self.base_runtime_spec.as_ref().map(Node::to_json);
         let given = [&self.name, &self.endpoint, &self.authority, &self.cidr];
-        Outcome {
+        BuiltSpec {
             names_cluster: given.iter().any(|field| field.is_some()),
             lacks_cluster: given.iter().any(|field| field.is_none()),
             spec: self.spec,
@@ -106,7 +107,7 @@ impl Draft {
             .iter()
             .map(|word| word.value.clone())
             .collect();
-        let flags = kubelet_flags::group(&words);
+        let flags = flags::group(&words);
         for (index, flag) in flags {
             let place = &self.kubelet_words[index].place;
             if let Some(flag) = problems.accept(place, flag) {
@@ -125,7 +126,7 @@ impl Draft {
         }
         // Kubelet would take the host's name, which need not be the one that EKS expects.
         let (flags, name) = (&mut self.spec.kubelet.flags, "hostname-override");
-        if kubelet_flags::last(flags, name).is_none_or(|value| value.trim().is_empty()) {
+        if flags::last(flags, name).is_none_or(|value| value.trim().is_empty()) {
             flags.retain(|flag| flag.name != name);
         }
         let config = self.kubelet_config.as_ref();

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use super::draft::{Draft, judge, parse_toml};
-use super::{Patience, cluster};
+use super::{TimeLimits, cluster};
 use crate::bootstrap::input::Inputs;
 use crate::bootstrap::input::call::{CLUSTER_NAME, Call, spelling};
-use crate::bootstrap::problem::{At, Place, Problems, quoted};
+use crate::bootstrap::problem::{At, Place, Problems};
+use crate::text::quoted;
 
-const LONGEST_PATIENCE: u64 = 3600;
+const LONGEST_TIME_LIMIT: u64 = 3600;
 
 pub fn apply(call: &Call, inputs: &Inputs, draft: &mut Draft, problems: &mut Problems) {
     let given = |variable| call.get(variable).cloned();
@@ -30,7 +31,7 @@ pub fn apply(call: &Call, inputs: &Inputs, draft: &mut Draft, problems: &mut Pro
     spec.kubelet.omit_max_pods = switch(call, "USE_MAX_PODS", problems) == Some(false);
     spec.instance.mount_bpf = switch(call, "MOUNT_BPF_FS", problems).unwrap_or(true);
     spec.containerd.pause_image = pause_image(call, problems);
-    spec.patience = patience(call, problems);
+    spec.time_limits = time_limits(call, problems);
     network(call, &mut spec.cluster, problems);
     obsolete(call, problems);
 
@@ -124,7 +125,7 @@ fn pause_image(call: &Call, problems: &mut Problems) -> Option<String> {
 }
 
 /// Counts of attempts become the time that bootstrap.sh would have spent on them.
-fn patience(call: &Call, problems: &mut Problems) -> Patience {
+fn time_limits(call: &Call, problems: &mut Problems) -> TimeLimits {
     let mut number = |variable| {
         let At { value, place } = call.get(variable)?;
         let refusal = || {
@@ -139,7 +140,7 @@ fn patience(call: &Call, problems: &mut Problems) -> Patience {
             value.parse::<u32>().map(u64::from).map_err(|_| refusal()),
         )
     };
-    let seconds = |seconds: u64| Duration::from_secs(seconds.min(LONGEST_PATIENCE));
+    let seconds = |seconds: u64| Duration::from_secs(seconds.min(LONGEST_TIME_LIMIT));
     let retries = number("API_RETRY_ATTEMPTS");
     let mut product = |(count, usual_count), (interval, usual_interval)| match (
         number(count),
@@ -150,7 +151,7 @@ fn patience(call: &Call, problems: &mut Problems) -> Patience {
             count.unwrap_or(usual_count) * interval.unwrap_or(usual_interval),
         )),
     };
-    Patience {
+    TimeLimits {
         cluster: retries
             .map(|retries| seconds((0..retries.min(10)).map(|retry| (10 << retry) + 10).sum())),
         node_name: product(

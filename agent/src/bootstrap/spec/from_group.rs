@@ -3,8 +3,8 @@
 use super::Kubelet;
 use super::draft::Draft;
 use crate::bootstrap::input::Group;
-use crate::bootstrap::kubelet_flags::{self, Flag};
 use crate::bootstrap::problem::{At, Place, Problems};
+use crate::kubelet::flags::{self, Flag};
 
 const TAINTS: &str = "register-with-taints";
 
@@ -55,7 +55,7 @@ pub fn register(group: &Group, kubelet: &mut Kubelet, problems: &mut Problems) {
     // Unlike labels, a later list of taints replaces an earlier one.
     let users = users_taints(kubelet);
     let identity = |text: &str| {
-        kubelet_flags::taint(text)
+        flags::taint(text)
             .ok()
             .map(|taint| (taint.key, taint.effect))
     };
@@ -70,7 +70,7 @@ pub fn register(group: &Group, kubelet: &mut Kubelet, problems: &mut Problems) {
 
 /// The taints that kubelet would register with, each as in its flag.
 pub fn users_taints(kubelet: &Kubelet) -> Vec<String> {
-    if let Some(list) = kubelet_flags::last(&kubelet.flags, TAINTS) {
+    if let Some(list) = flags::last(&kubelet.flags, TAINTS) {
         let items = list.split(',').filter(|item| !item.is_empty());
         return items.map(str::to_owned).collect();
     }

@@ -4,7 +4,8 @@ use serde_json::Value as Json;
 
 use super::draft::Draft;
 use crate::bootstrap::input::yaml::{Node, Value};
-use crate::bootstrap::problem::{At, Problems, Severity, nearest, quoted};
+use crate::bootstrap::problem::{At, Problems, Severity};
+use crate::text::{nearest, quoted};
 
 const API_VERSION: &str = "node.eks.aws/v1alpha1";
 

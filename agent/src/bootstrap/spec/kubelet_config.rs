@@ -3,8 +3,9 @@
 use serde_json::Value as Json;
 
 use crate::bootstrap::input::yaml::{Node, Value};
-use crate::bootstrap::kubelet_flags;
-use crate::bootstrap::problem::{Problems, quoted};
+use crate::bootstrap::problem::Problems;
+use crate::kubelet::flags;
+use crate::text::quoted;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -159,7 +160,7 @@ fn taint(node: &Node, problems: &mut Problems) -> Json {
         return Json::Null;
     };
     let field = |name| node.get(name).and_then(Node::text).unwrap_or_default();
-    let checked = kubelet_flags::taint_of(field("key"), field("value"), field("effect"));
+    let checked = flags::taint_of(field("key"), field("value"), field("effect"));
     // `value: true` is meant as text.
     if let Some(value) = problems
         .accept(&node.place, checked)

@@ -2,8 +2,9 @@
 
 use super::draft::Draft;
 use crate::bootstrap::input::yaml::Value;
-use crate::bootstrap::kubelet_flags;
-use crate::bootstrap::problem::{Problems, quoted};
+use crate::bootstrap::problem::Problems;
+use crate::kubelet::flags;
+use crate::text::quoted;
 
 /// What the call alone said.
 pub struct Called {
@@ -22,7 +23,7 @@ impl Called {
     pub fn give_way(self, draft: &mut Draft, problems: &mut Problems) {
         if let (Some(called), Some(name)) = (&self.name, &draft.name)
             && *called != name.value
-            && !called.contains(crate::bootstrap::input::call::UNKNOWN)
+            && !called.contains(crate::text::UNKNOWN)
         {
             let message = format!(
                 "this cluster is joined, and not {} that bootstrap.sh is given; drop the call",
@@ -52,7 +53,7 @@ impl Called {
         }
         let words = draft.kubelet_words[..self.kubelet_words].iter();
         let words: Vec<_> = words.map(|word| word.value.clone()).collect();
-        for (index, flag) in kubelet_flags::group(&words).into_iter().rev() {
+        for (index, flag) in flags::group(&words).into_iter().rev() {
             let Ok(flag) = flag else { continue };
             // Kubelet merges the gates of both.
             let name = Some(flag.name.replace('-', "")).filter(|name| name != "featuregates");

@@ -23,8 +23,8 @@ pub use from_call::is_in_private_ecr;
 pub use from_group::users_taints;
 
 use super::input::{Inputs, yaml};
-use super::kubelet_flags::Flag;
 use super::problem::{At, Place, Problems};
+use crate::kubelet::flags::Flag;
 
 /// The key of `environment` that stands for every service.
 pub const EVERY_SERVICE: &str = "default";
@@ -37,7 +37,7 @@ pub struct Spec {
     pub kubelet: Kubelet,
     pub containerd: Containerd,
     pub instance: Instance,
-    pub patience: Patience,
+    pub time_limits: TimeLimits,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -76,14 +76,14 @@ pub struct Instance {
 
 /// How long to keep asking, where the user has said.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience {
+pub struct TimeLimits {
     pub cluster: Option<Duration>,
     pub node_name: Option<Duration>,
     pub metadata: Option<Duration>,
 }
 
 /// A spec, and what it still lacks before a node can join with it.
-pub struct Outcome {
+pub struct BuiltSpec {
     pub spec: Spec,
     pub gaps: Problems,
     /// Whether the inputs say anything about the cluster.
@@ -93,7 +93,7 @@ pub struct Outcome {
 }
 
 /// The spec is sound only if this adds no error to `problems` and leaves no gap.
-pub fn build(inputs: &Inputs, problems: &mut Problems) -> Outcome {
+pub fn build(inputs: &Inputs, problems: &mut Problems) -> BuiltSpec {
     let mut draft = Draft::default();
     if let Some(call) = &inputs.call {
         from_call::apply(call, inputs, &mut draft, problems);

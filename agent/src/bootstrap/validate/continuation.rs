@@ -3,7 +3,8 @@
 use super::rehearsal::Join;
 use crate::bootstrap::input::call::{CLUSTER_NAME, Call};
 use crate::bootstrap::input::shell::{Ending, Piece, Simple};
-use crate::bootstrap::problem::{At, Problems, quoted};
+use crate::bootstrap::problem::{At, Problems};
+use crate::text::quoted;
 
 /// What the next command needs to know of the one before it.
 pub struct Previous {

@@ -2,13 +2,14 @@
 
 use super::habits;
 use super::rehearsal::{File, Join, Record, Source};
-use crate::bootstrap::input::call::{CLUSTER_NAME, Call, UNKNOWN};
+use crate::bootstrap::input::call::{CLUSTER_NAME, Call};
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::input::yaml::{self, Node};
 use crate::bootstrap::input::{Inputs, encoding};
 use crate::bootstrap::problem::{At, Place, Problem, Problems, Severity, Text};
 use crate::bootstrap::sources::DROP_INS;
 use crate::bootstrap::{plan, spec};
+use crate::text::UNKNOWN;
 
 const CLUSTER_FIELDS: [&str; 4] = ["name", "apiServerEndpoint", "certificateAuthority", "cidr"];
 

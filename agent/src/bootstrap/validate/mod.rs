@@ -12,13 +12,13 @@ mod stages;
 
 use std::collections::BTreeSet;
 
-use super::input::call::UNKNOWN;
 use super::input::encoding::{self, SIZE_LIMIT};
 use super::input::traced::Traced;
 use super::input::user_data::{self, Bare, Parts};
 use super::problem::{Place, Problem, Problems, Text};
 use super::spec;
 use crate::settings::{self, Layer};
+use crate::text::UNKNOWN;
 use rehearsal::Join;
 
 /// EC2's limit, which applies before base64.

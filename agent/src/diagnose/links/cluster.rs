@@ -3,9 +3,10 @@
 use jiff::Timestamp;
 
 use super::{Examiner, Finding, broken, holds};
+use crate::cluster::Cluster;
 use crate::cluster::endpoint::Endpoint;
-use crate::cluster::kubelet;
 use crate::host::system;
+use crate::kubelet;
 
 /// AWS refuses a signature that is five minutes off.
 const SKEW_LIMIT: i64 = 300;

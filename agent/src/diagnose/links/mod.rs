@@ -58,7 +58,7 @@ impl Examiner {
     pub fn new(root: &Root) -> Result<Self> {
         Ok(Self {
             root: root.clone(),
-            imds: Imds::from_env()?.with_patience(Duration::from_secs(1)),
+            imds: Imds::from_env()?.with_time_limit(Duration::from_secs(1)),
             node: OwnNode::new(root),
             region: None,
             settings: Settings::default(),

@@ -63,7 +63,7 @@ impl Examiner {
             };
         }
         let remedy = "See `journalctl -u kubelet`.";
-        match self.node.unreadiness().await {
+        match self.node.view().await.map(|node| node.unreadiness()) {
             Ok(Some(why)) if !why.to_lowercase().contains("network") => {
                 broken(format!("the Node is not Ready: {why}"), remedy)
             }

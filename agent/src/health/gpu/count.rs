@@ -2,10 +2,11 @@
 
 use crate::health::observe::Observation;
 use crate::health::report::{Check, Class, counted};
+use crate::settings::Reason;
 
 const NAME: &str = "gpu-count";
 /// The reason that EKS node repair knows.
-const MISMATCH: &str = "NvidiaDeviceCountMismatch";
+const MISMATCH: Reason = Reason::NvidiaDeviceCountMismatch;
 
 /// With a driver at fault, what NVML lacks says nothing about the hardware.
 pub fn judge(seen: &Observation, driver_at_fault: bool) -> Check {
@@ -49,7 +50,7 @@ pub fn judge(seen: &Observation, driver_at_fault: bool) -> Check {
     } else if fewer(by_type, on_bus) || fewer(on_bus.or(by_type), in_nvml) {
         Check::warn(
             NAME,
-            "UnexpectedGpuCount",
+            Reason::UnexpectedGpuCount,
             format!("there are more GPUs than expected: {counts}"),
         )
     } else if counts.is_empty() {

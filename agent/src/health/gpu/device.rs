@@ -3,9 +3,10 @@
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Outcome, each, found};
+use super::{Judgement, each, found};
 use crate::health::report::{Check, Class, counted};
 use crate::host::devices::nvml::{ErrorKind, Gpu};
+use crate::settings::Reason;
 
 /// NVIDIA takes a GPU back at this many retired pages. Its table holds 64.
 const RETIRED_PAGE_LIMIT: u32 = 60;
@@ -39,7 +40,7 @@ pub fn judge(gpus: &[Gpu]) -> Vec<Check> {
     .concat()
 }
 
-fn reachable(gpu: &Gpu) -> Outcome {
+fn reachable(gpu: &Gpu) -> Judgement {
     let Some(error) = gpu
         .errors
         .iter()
@@ -52,23 +53,25 @@ fn reachable(gpu: &Gpu) -> Outcome {
         error.asked_for, error.text
     );
     found(match error.kind {
-        ErrorKind::Lost => Check::fail(REACHABLE, Class::Replace, "GpuLost", message),
-        ErrorKind::NoPower => Check::fail(REACHABLE, Class::Replace, "NvidiaPowerError", message),
-        ErrorKind::ResetRequired => {
-            Check::fail(REACHABLE, Class::Reboot, "GpuResetRequired", message)
+        ErrorKind::Lost => Check::fail(REACHABLE, Class::Replace, Reason::GpuLost, message),
+        ErrorKind::NoPower => {
+            Check::fail(REACHABLE, Class::Replace, Reason::NvidiaPowerError, message)
         }
-        ErrorKind::Other => Check::unknown(REACHABLE, "NvmlCallFailed", message)
+        ErrorKind::ResetRequired => {
+            Check::fail(REACHABLE, Class::Reboot, Reason::GpuResetRequired, message)
+        }
+        ErrorKind::Other => Check::unknown(REACHABLE, Reason::NvmlCallFailed, message)
             .remedy("Run `nvidia-smi -q`, and look for NVRM lines in the kernel log."),
     })
 }
 
-fn ecc(gpu: &Gpu) -> Outcome {
+fn ecc(gpu: &Gpu) -> Judgement {
     if gpu.sram_threshold_exceeded == Some(true) {
         let message = "uncorrected SRAM errors have passed NVIDIA's limit for a GPU in service";
         return found(Check::fail(
             ECC,
             Class::Replace,
-            "SramErrorThresholdExceeded",
+            Reason::SramErrorThresholdExceeded,
             message,
         ));
     }
@@ -87,10 +90,15 @@ fn ecc(gpu: &Gpu) -> Outcome {
         "{} since the driver loaded; expected none",
         counted(errors as usize, "uncorrected ECC error")
     );
-    found(Check::fail(ECC, class, "NvidiaDoubleBitError", message))
+    found(Check::fail(
+        ECC,
+        class,
+        Reason::NvidiaDoubleBitError,
+        message,
+    ))
 }
 
-fn retired_pages(gpu: &Gpu) -> Outcome {
+fn retired_pages(gpu: &Gpu) -> Judgement {
     match (gpu.retired_pages, gpu.retirement_pending) {
         (None, None) => None,
         (Some(count @ RETIRED_PAGE_LIMIT..), _) => {
@@ -100,7 +108,7 @@ fn retired_pages(gpu: &Gpu) -> Outcome {
             found(Check::fail(
                 PAGES,
                 Class::Replace,
-                "RetiredPageLimitReached",
+                Reason::RetiredPageLimitReached,
                 message,
             ))
         }
@@ -109,7 +117,7 @@ fn retired_pages(gpu: &Gpu) -> Outcome {
             found(Check::fail(
                 PAGES,
                 Class::Deferred,
-                "PageRetirementPending",
+                Reason::PageRetirementPending,
                 message,
             ))
         }
@@ -117,22 +125,22 @@ fn retired_pages(gpu: &Gpu) -> Outcome {
     }
 }
 
-fn row_remap(gpu: &Gpu) -> Outcome {
+fn row_remap(gpu: &Gpu) -> Judgement {
     let (class, reason, message) = match (gpu.remap_failed, gpu.remap_pending, gpu.repair_pending) {
         (None, None, None) => return None,
         (Some(true), _, _) => (
             Class::Replace,
-            "RowRemapFailed",
+            Reason::RowRemapFailed,
             "a faulty memory row could not be remapped",
         ),
         (_, Some(true), _) => (
             Class::Deferred,
-            "RowRemapPending",
+            Reason::RowRemapPending,
             "a faulty memory row is waiting to be remapped",
         ),
         (_, _, Some(true)) => (
             Class::Deferred,
-            "GpuRepairPending",
+            Reason::GpuRepairPending,
             "a faulty channel or TPC is waiting for its spare",
         ),
         _ => return Some(Ok(())),
@@ -145,7 +153,7 @@ fn row_remap(gpu: &Gpu) -> Outcome {
     ))
 }
 
-fn recovery(gpu: &Gpu) -> Outcome {
+fn recovery(gpu: &Gpu) -> Judgement {
     let (class, action) = match u32::try_from(gpu.recovery_action?).unwrap_or(u32::MAX) {
         sys::nvmlDeviceGpuRecoveryAction_s_NVML_GPU_RECOVERY_ACTION_NONE => return Some(Ok(())),
         sys::nvmlDeviceGpuRecoveryAction_s_NVML_GPU_RECOVERY_ACTION_GPU_RESET => {
@@ -165,24 +173,29 @@ fn recovery(gpu: &Gpu) -> Outcome {
                 "the driver asks for recovery action {other}, which this agent does not know"
             );
             return found(
-                Check::warn(RECOVERY, "UnknownRecoveryAction", message)
+                Check::warn(RECOVERY, Reason::UnknownRecoveryAction, message)
                     .remedy("See `nvidia-smi -q`."),
             );
         }
     };
     let message = format!("the driver asks for {action}; expected no recovery action");
-    found(Check::fail(RECOVERY, class, "GpuRecoveryRequired", message))
+    found(Check::fail(
+        RECOVERY,
+        class,
+        Reason::GpuRecoveryRequired,
+        message,
+    ))
 }
 
 /// Idling, power caps and the driver's own thermal limit are ordinary, and not looked at.
-fn slowdown(gpu: &Gpu) -> Outcome {
+fn slowdown(gpu: &Gpu) -> Judgement {
     let reasons = ThrottleReasons::from_bits_truncate(gpu.clock_event_reasons?);
     let (reason, cause) = if reasons.contains(ThrottleReasons::HW_THERMAL_SLOWDOWN) {
-        ("ThermalSlowdown", "it is too hot")
+        (Reason::ThermalSlowdown, "it is too hot")
     } else if reasons.contains(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN) {
-        ("PowerBrakeSlowdown", "its power supply demands it")
+        (Reason::PowerBrakeSlowdown, "its power supply demands it")
     } else if reasons.contains(ThrottleReasons::HW_SLOWDOWN) {
-        ("HardwareSlowdown", "of heat or power")
+        (Reason::HardwareSlowdown, "of heat or power")
     } else {
         return Some(Ok(()));
     };

@@ -3,9 +3,10 @@
 use super::models::{self, Model};
 use crate::health::observe::Observation;
 use crate::health::report::{Check, Class};
-use crate::health::version::Version;
 use crate::host::devices::nvml::{NoSample, Sample};
 use crate::host::systemd::Progress;
+use crate::settings::Reason;
+use crate::version::Version;
 
 pub const NAME: &str = "driver";
 /// The EKS AMI has the first two where it holds two drivers, and the last where it holds one.
@@ -27,7 +28,7 @@ pub fn judge(seen: &Observation) -> Check {
         {
             let message =
                 format!("{failure}, and {unit} has not finished; expected it to load the driver");
-            Check::fail(NAME, Class::Transient, "DriverNotLoaded", message)
+            Check::fail(NAME, Class::Transient, Reason::DriverNotLoaded, message)
                 .remedy(format!("{SEE_SETUP}."))
         }
         (Err(failure), _) => without_sample(seen, failure, model),
@@ -45,7 +46,7 @@ fn unsuitable(seen: &Observation, model: &Model) -> Option<Check> {
         return Some(Check::fail(
             NAME,
             Class::Image,
-            "WrongKernelModule",
+            Reason::WrongKernelModule,
             message,
         ));
     }
@@ -55,7 +56,7 @@ fn unsuitable(seen: &Observation, model: &Model) -> Option<Check> {
             "the driver is {version}, but the {gpu} needs {} or newer",
             model.oldest_driver
         );
-        Check::fail(NAME, Class::Image, "DriverTooOld", message)
+        Check::fail(NAME, Class::Image, Reason::DriverTooOld, message)
     })
 }
 
@@ -80,7 +81,7 @@ fn loaded(seen: &Observation, sample: &Sample, model: Option<&Model>) -> Check {
         let message = format!(
             "driver {version}{flavour} started none of the {gpu} GPUs on the PCI bus; expected all"
         );
-        return Check::fail(NAME, Class::Image, "DriverStartedNoGpu", message)
+        return Check::fail(NAME, Class::Image, Reason::DriverStartedNoGpu, message)
             .remedy("Look for NVRM lines in the kernel log. If other nodes from this image work, replace the instance.");
     }
     Check::pass(NAME, format!("driver {version}{flavour} is loaded"))
@@ -93,16 +94,16 @@ fn without_sample(seen: &Observation, failure: &NoSample, model: Option<&Model>)
             let flavour = model.and_then(|model| model.flavour).map(|flavour| format!("{flavour} ")).unwrap_or_default();
             let gpu = model.map_or("GPU", |model| model.name);
             let message = format!("{failure}; expected the {flavour}nvidia kernel module for the {gpu}");
-            Check::fail(NAME, Class::Image, "DriverNotLoaded", message)
+            Check::fail(NAME, Class::Image, Reason::DriverNotLoaded, message)
                 .remedy(format!("{SEE_SETUP}, and check that the image has a driver for this kernel."))
         }
         NoSample::VersionMismatch { library } => mismatch(library.as_deref(), seen.host.module.version.as_deref()),
-        NoSample::GpuLost => Check::fail(NAME, Class::Replace, "GpuLost", format!("{failure}; expected every GPU to answer")),
-        NoSample::NoLibrary(_) => Check::unknown(NAME, "NvmlUnavailable", failure.to_string())
+        NoSample::GpuLost => Check::fail(NAME, Class::Replace, Reason::GpuLost, format!("{failure}; expected every GPU to answer")),
+        NoSample::NoLibrary(_) => Check::unknown(NAME, Reason::NvmlUnavailable, failure.to_string())
             .remedy(format!("{SEE_SETUP}. On another image, install the NVIDIA driver's libraries, or name the library in GPU_NODE_AGENT_NVML_LIBRARY.")),
-        NoSample::Failed(_) => Check::unknown(NAME, "NvmlFailed", failure.to_string()).remedy(kernel_log),
-        NoSample::Hung { .. } => Check::unknown(NAME, "DriverHung", failure.to_string()).remedy(kernel_log),
-        NoSample::Crashed { .. } => Check::unknown(NAME, "ProbeCrashed", failure.to_string()).remedy(kernel_log),
+        NoSample::Failed(_) => Check::unknown(NAME, Reason::NvmlFailed, failure.to_string()).remedy(kernel_log),
+        NoSample::Hung { .. } => Check::unknown(NAME, Reason::DriverHung, failure.to_string()).remedy(kernel_log),
+        NoSample::Crashed { .. } => Check::unknown(NAME, Reason::ProbeCrashed, failure.to_string()).remedy(kernel_log),
     }
 }
 
@@ -112,7 +113,7 @@ fn mismatch(library: Option<&str>, module: Option<&str>) -> Check {
         library.unwrap_or("one version"),
         module.unwrap_or("another"),
     );
-    Check::fail(NAME, Class::Image, "DriverVersionMismatch", message).remedy(
+    Check::fail(NAME, Class::Image, Reason::DriverVersionMismatch, message).remedy(
         "Build the image with one driver version, and keep updates from changing it at boot.",
     )
 }

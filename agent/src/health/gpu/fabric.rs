@@ -2,11 +2,12 @@
 
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Outcome, each, found};
+use super::{Judgement, each, found};
 use crate::health::observe::{Observation, Units};
 use crate::health::report::{Check, Class};
 use crate::host::devices::nvml::Gpu;
 use crate::host::systemd::Progress;
+use crate::settings::Reason;
 
 const MANAGER: &str = "fabric-manager";
 const FABRIC: &str = "fabric";
@@ -15,29 +16,29 @@ const SEE_MANAGER: &str =
     "See `journalctl -u nvidia-fabricmanager`. Its version must equal the driver's.";
 
 /// The two-bit fields of the health mask, in which 1 is a fault and 2 is health.
-const MASK_FIELDS: [(u32, Class, &str, &str); 4] = [
+const MASK_FIELDS: [(u32, Class, Reason, &str); 4] = [
     (
         sys::NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_UNHEALTHY,
         Class::Reboot,
-        "NvidiaFabricError",
+        Reason::NvidiaFabricError,
         "a route is unhealthy",
     ),
     (
         sys::NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_DEGRADED_BW,
         Class::Transient,
-        "FabricDegraded",
+        Reason::FabricDegraded,
         "bandwidth is degraded",
     ),
     (
         sys::NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_RECOVERY,
         Class::Transient,
-        "FabricRecovering",
+        Reason::FabricRecovering,
         "a route is recovering",
     ),
     (
         sys::NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ACCESS_TIMEOUT_RECOVERY,
         Class::Transient,
-        "FabricRecovering",
+        Reason::FabricRecovering,
         "it is recovering from a timeout",
     ),
 ];
@@ -82,9 +83,9 @@ fn manager(units: Option<Units>) -> Check {
     };
     let (reason, state) = match units.fabric_manager {
         Progress::Active => return Check::pass(MANAGER, "nvidia-fabricmanager.service is running"),
-        Progress::Missing => ("FabricManagerNotInstalled", "not installed"),
-        Progress::Starting => ("FabricManagerNotRunning", "still starting"),
-        Progress::Failed | Progress::Off => ("FabricManagerNotRunning", "not running"),
+        Progress::Missing => (Reason::FabricManagerNotInstalled, "not installed"),
+        Progress::Starting => (Reason::FabricManagerNotRunning, "still starting"),
+        Progress::Failed | Progress::Off => (Reason::FabricManagerNotRunning, "not running"),
     };
     let fail = |class, cause: &str| {
         let message = format!(
@@ -113,7 +114,7 @@ fn manager(units: Option<Units>) -> Check {
     }
 }
 
-fn state(gpu: &Gpu) -> Outcome {
+fn state(gpu: &Gpu) -> Judgement {
     let fabric = gpu
         .fabric
         .filter(|fabric| fabric.state != sys::NVML_GPU_FABRIC_STATE_NOT_SUPPORTED)?;
@@ -128,7 +129,7 @@ fn state(gpu: &Gpu) -> Outcome {
         };
         return fail(
             Class::Transient,
-            "FabricNotReady",
+            Reason::FabricNotReady,
             format!("registration with the fabric {progress}; expected it to be complete"),
         );
     }
@@ -137,7 +138,7 @@ fn state(gpu: &Gpu) -> Outcome {
             "registration with the fabric ended with NVML code {}; expected success",
             fabric.status
         );
-        return fail(Class::Image, "FabricRegistrationFailed", message);
+        return fail(Class::Image, Reason::FabricRegistrationFailed, message);
     }
     let mask = fabric.health_mask;
     if let Some((_, class, reason, what)) = MASK_FIELDS
@@ -154,12 +155,12 @@ fn state(gpu: &Gpu) -> Outcome {
         let message = format!(
             "the fabric's health mask {mask:#x} gives configuration error {configuration}; expected none"
         );
-        return fail(Class::Image, "FabricMisconfigured", message);
+        return fail(Class::Image, Reason::FabricMisconfigured, message);
     }
     Some(Ok(()))
 }
 
-fn links(gpu: &Gpu, switched: bool, any_up_on_machine: bool) -> Outcome {
+fn links(gpu: &Gpu, switched: bool, any_up_on_machine: bool) -> Judgement {
     let down: Vec<_> = gpu
         .links
         .iter()
@@ -177,7 +178,7 @@ fn links(gpu: &Gpu, switched: bool, any_up_on_machine: bool) -> Outcome {
     if !any_up_on_machine {
         let message =
             format!("all {total} NVLinks are down, as on every other GPU; expected all to be up");
-        return found(Check::fail(NVLINK, Class::Image, "NvLinksDisabled", message)
+        return found(Check::fail(NVLINK, Class::Image, Reason::NvLinksDisabled, message)
             .remedy("Check fabric manager, and that the driver is not loaded with NVreg_NvLinkDisable=1."));
     }
     let message = format!(
@@ -188,7 +189,7 @@ fn links(gpu: &Gpu, switched: bool, any_up_on_machine: bool) -> Outcome {
     found(Check::fail(
         NVLINK,
         Class::Reboot,
-        "NvidiaNVLinkError",
+        Reason::NvidiaNVLinkError,
         message,
     ))
 }

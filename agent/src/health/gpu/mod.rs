@@ -29,7 +29,7 @@ pub fn judge(seen: &Observation) -> Vec<Check> {
 
 /// Applies one rule to every GPU. A rule answers `None` where it does not
 /// apply and `Some(Ok(()))` for a pass; GPUs that pass share one line.
-fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Outcome) -> Vec<Check> {
+fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Judgement) -> Vec<Check> {
     let outcomes: Vec<_> = gpus
         .iter()
         .filter_map(|gpu| Some((gpu, rule(gpu)?)))
@@ -48,9 +48,9 @@ fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Outcome) 
     }
 }
 
-type Outcome = Option<Result<(), Box<Check>>>;
+type Judgement = Option<Result<(), Box<Check>>>;
 
-fn found(check: Check) -> Outcome {
+fn found(check: Check) -> Judgement {
     Some(Err(Box::new(check)))
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::{Ledger, catch_up};
 use crate::host::Root;
-use crate::host::devices::kmsg::{self, KernelLog};
+use crate::host::devices::kmsg::{self, KernelLog, Record};
 use crate::host::devices::nvml;
 
 #[derive(Clone)]
@@ -22,14 +22,25 @@ struct Shared {
 }
 
 impl Follower {
-    /// Returns once this boot's log has been read up to now.
-    pub async fn start(root: &Root) -> Self {
-        let (ledger, log) = catch_up(root).await;
-        let follower = Self(Arc::new(Shared {
+    /// One that nothing feeds yet.
+    pub fn new(ledger: Ledger) -> Self {
+        Self(Arc::new(Shared {
             ledger: Mutex::new(ledger),
             news: Notify::new(),
             has_log: AtomicBool::new(true),
-        }));
+        }))
+    }
+
+    pub fn read(&self, record: &Record) {
+        if self.ledger().read(record) {
+            self.0.news.notify_one();
+        }
+    }
+
+    /// Returns once this boot's log has been read up to now.
+    pub async fn start(root: &Root) -> Self {
+        let (ledger, log) = catch_up(root).await;
+        let follower = Self::new(ledger);
         let reader = follower.clone();
         let started = log.and_then(|log| {
             thread::Builder::new()
@@ -44,11 +55,7 @@ impl Follower {
 
     fn follow(&self, mut log: KernelLog) -> io::Error {
         loop {
-            let read = log.read(|record| {
-                if self.ledger().read(&record) {
-                    self.0.news.notify_one();
-                }
-            });
+            let read = log.read(|record| self.read(&record));
             if let Err(error) = read.and_then(|()| log.wait()) {
                 return error;
             }
@@ -61,8 +68,8 @@ impl Follower {
     }
 
     /// Counts NVML's events too, and keeps the GPUs open for as long as it is polled.
-    pub async fn listen(self, root: Root) {
-        let listened = nvml::listen(&root, |event| {
+    pub async fn listen(&self, root: &Root) {
+        let listened = nvml::listen(root, |event| {
             if self.ledger().hear(event) {
                 self.0.news.notify_one();
             }

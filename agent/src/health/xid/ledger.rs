@@ -11,6 +11,7 @@ use crate::health::report::{Check, Class, overrule};
 use crate::host::devices::kmsg::Record;
 use crate::host::devices::nvml::XidEvent;
 use crate::host::state::Stored;
+use crate::settings::Reason;
 use crate::settings::health::{Code, Health, XidClass};
 
 const ENTRY_LIMIT: usize = 256;
@@ -52,7 +53,7 @@ enum Witness {
 }
 
 /// An entry that is due to be logged and raised as an Event.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Announcement {
     pub check: Check,
     pub class: XidClass,
@@ -159,7 +160,7 @@ impl Ledger {
     }
 
     /// Carries out an operator's `clear`, once, and says whether it was new.
-    pub(in crate::health) fn obey(&mut self, clear: Option<Clear>) -> bool {
+    pub fn obey(&mut self, clear: Option<Clear>) -> bool {
         let Some(clear) = clear.filter(|clear| self.cleared != Some(*clear)) else {
             return false;
         };
@@ -168,6 +169,31 @@ impl Ledger {
         self.sequence = self.sequence.max(clear.sequence);
         self.cleared = Some(clear);
         true
+    }
+
+    /// Whether the two tell of the same events, whatever else the kernel has logged.
+    pub fn has_same_events(&self, other: &Self) -> bool {
+        self.entries == other.entries
+    }
+
+    /// Becomes a later copy of itself, but for what has been announced.
+    pub fn update(&mut self, mut later: Self) {
+        later.obey(
+            self.cleared
+                .filter(|ours| later.cleared.is_none_or(|theirs| theirs.at < ours.at)),
+        );
+        for entry in &mut later.entries {
+            let is_same = |old: &&Entry| {
+                (old.kind, old.code, old.class) == (entry.kind, entry.code, entry.class)
+                    && (old.device == entry.device || old.device.is_none())
+            };
+            entry.announced = self
+                .entries
+                .iter()
+                .find(is_same)
+                .and_then(|old| old.announced);
+        }
+        *self = later;
     }
 
     /// The faults, and a warning for each event of unknown meaning.
@@ -210,12 +236,11 @@ impl Entry {
     }
 
     fn class(&self, settings: &Health) -> XidClass {
-        let chosen = match (self.kind, self.code) {
-            (Kind::Xid, Some(code)) => settings.xids.get(&Code(code)),
-            (Kind::Sxid, Some(code)) => settings.sxids.get(&Code(code)),
-            _ => None,
-        };
-        chosen.copied().unwrap_or(self.class)
+        match (self.kind, self.code) {
+            (Kind::Xid, Some(code)) => settings.class_of(false, Code(code), self.class),
+            (Kind::Sxid, Some(code)) => settings.class_of(true, Code(code), self.class),
+            _ => self.class,
+        }
     }
 
     fn check(&self, settings: &Health) -> Check {
@@ -228,20 +253,21 @@ impl Entry {
             XidClass::Replace => Some(Class::Replace),
             _ => None,
         };
-        let (code, outcome) = (
-            self.code.unwrap_or(0),
-            if class.is_some() { "Error" } else { "Warning" },
-        );
+        let xid = |of_switch| Reason::Xid {
+            of_switch,
+            code: self.code.unwrap_or(0),
+            is_fault: class.is_some(),
+        };
         let (noun, reason) = match self.kind {
-            Kind::Xid | Kind::FallenOffBus => ("GPU", format!("NvidiaXID{code}{outcome}")),
-            Kind::Sxid => ("NVSwitch", format!("NvidiaSXID{code}{outcome}")),
-            Kind::InitFailed => ("GPU", "GpuInitFailed".into()),
-            Kind::VersionMismatch => ("GPU", "ClientVersionMismatch".into()),
-            Kind::Efa => ("EFA", "EfaAdminQueueClosed".into()),
+            Kind::Xid | Kind::FallenOffBus => ("GPU", xid(false)),
+            Kind::Sxid => ("NVSwitch", xid(true)),
+            Kind::InitFailed => ("GPU", Reason::GpuInitFailed),
+            Kind::VersionMismatch => ("GPU", Reason::ClientVersionMismatch),
+            Kind::Efa => ("EFA", Reason::EfaAdminQueueClosed),
         };
         let mut check = match class {
-            Some(class) => Check::fail(NAME, class, &reason, &self.text),
-            None => Check::warn(NAME, &reason, &self.text),
+            Some(class) => Check::fail(NAME, class, reason, &self.text),
+            None => Check::warn(NAME, reason, &self.text),
         };
         check.device = self
             .device
@@ -276,7 +302,7 @@ mod tests {
         let checks = ledger.checks(&Health::default()).into_iter();
         checks
             .filter(Check::is_finding)
-            .map(|check| check.reason)
+            .map(|check| check.reason.to_string())
             .collect()
     }
 

@@ -1,6 +1,5 @@
 //! Xids, SXids and the other faults that drivers report through the kernel log.
 
-mod classes;
 mod follow;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
@@ -18,6 +17,7 @@ use super::report::Check;
 use crate::host::Root;
 use crate::host::devices::kmsg::{self, KernelLog};
 use crate::settings::health::Health;
+use crate::settings::xid_classes as classes;
 
 pub const NAME: &str = "kernel-log";
 

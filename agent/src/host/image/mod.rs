@@ -11,7 +11,7 @@ use super::{Root, system};
 
 /// The running program, even if its file has since been replaced.
 const THIS_PROGRAM: &str = "/proc/self/exe";
-const TOOL_PATIENCE: Duration = Duration::from_secs(120);
+const TOOL_TIME_LIMIT: Duration = Duration::from_secs(120);
 const FILE_LIMIT: u64 = 1 << 30;
 
 /// The permissions of a regular file; `None` for anything else, links included.
@@ -103,6 +103,6 @@ async fn run_if_installed<'a>(
         return Ok(());
     }
     let mut command = tokio::process::Command::new(program);
-    let ran = system::output(command.args(arguments), TOOL_PATIENCE);
+    let ran = system::output(command.args(arguments), TOOL_TIME_LIMIT);
     ran.await.map(drop)
 }

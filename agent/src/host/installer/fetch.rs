@@ -11,7 +11,7 @@ use url::Url;
 
 use crate::error::invalid;
 use crate::proxy;
-use crate::retry::backoff;
+use crate::retry::Pace;
 
 /// Releases are about 700 MB.
 const SIZE_LIMIT: u64 = 4 << 30;
@@ -57,8 +57,7 @@ pub async fn fetch(
     Ok(match place {
         Place::File(path) => copy(path, to, make_room)?,
         Place::Url(url) => {
-            let mut waits =
-                backoff(Duration::from_millis(500), Duration::from_secs(5)).take(RETRIES);
+            let mut waits = Pace::Steady.waits().take(RETRIES);
             loop {
                 match (download(url, to, &make_room).await, waits.next()) {
                     (Ok(digest), _) => break digest,

@@ -23,7 +23,7 @@ pub async fn run(
     root: &Root,
     script: &Path,
     arguments: impl IntoIterator<Item = &str>,
-    patience: Duration,
+    time_limit: Duration,
     log: impl Fn(&str),
 ) -> Result<()> {
     let (output, input) = std::io::pipe()?;
@@ -63,7 +63,7 @@ pub async fn run(
                 }
             }
         });
-        let mut ended = std::pin::pin!(timeout(patience, process.wait()));
+        let mut ended = std::pin::pin!(timeout(time_limit, process.wait()));
         tokio::select! {
             () = &mut relay => ended.await,
             ended = &mut ended => { let _ = timeout(LAST_OUTPUT, relay).await; ended }
@@ -73,6 +73,9 @@ pub async fn run(
     match ended {
         Ok(Ok(status)) if status.success() => Ok(()),
         Ok(status) => bail!("it ended with {}, after: {last}", status?),
-        Err(_) => bail!("it was stopped after {} s, at: {last}", patience.as_secs()),
+        Err(_) => bail!(
+            "it was stopped after {} s, at: {last}",
+            time_limit.as_secs()
+        ),
     }
 }

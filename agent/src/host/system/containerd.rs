@@ -13,7 +13,7 @@ use super::tools::{self, Failed};
 use crate::host::Root;
 
 const PAUSE_ARCHIVE: &str = "/etc/eks/pause.tar";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// What containerd makes of a configuration that is not written yet, or its words
 /// if it refuses it. `None` below a root folder that has no containerd.
@@ -28,7 +28,7 @@ pub async fn dump(root: &Root, config: &str) -> Result<Option<Result<String, Str
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let mut command = Command::new(program);
     command.args(["--log-level=fatal", "--config", &path, "config", "dump"]);
-    Ok(Some(match tools::output(&mut command, PATIENCE).await {
+    Ok(Some(match tools::output(&mut command, TIME_LIMIT).await {
         Ok(dump) => Ok(dump),
         Err(error) => match error.downcast::<Failed>()? {
             failed if failed.status.code().is_none() => return Err(failed.into()),
@@ -68,7 +68,7 @@ pub async fn plugins(socket: &str) -> Result<Vec<Plugin>> {
 async fn ctr(socket: &str, arguments: &[&str]) -> Result<String> {
     let mut command = Command::new("ctr");
     command.arg(format!("--address={socket}")).args(arguments);
-    tools::output(&mut command, PATIENCE).await
+    tools::output(&mut command, TIME_LIMIT).await
 }
 
 /// Imports the image's copy of the pause image if containerd lacks it, and pins

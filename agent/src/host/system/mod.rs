@@ -20,11 +20,11 @@ use super::Root;
 
 /// Holds off other joins until the result is dropped. The lock is on a folder
 /// of the image, so that a refused input leaves no file behind.
-pub async fn lock(root: &Root, patience: Duration) -> Result<Option<File>> {
+pub async fn lock(root: &Root, time_limit: Duration) -> Result<Option<File>> {
     let Ok(folder) = File::open(root.path("/etc/eks")) else {
         return Ok(None);
     };
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + time_limit;
     let mut announced = false;
     loop {
         match folder.try_lock() {

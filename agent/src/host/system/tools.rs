@@ -12,7 +12,7 @@ use crate::host::Root;
 const SAVED_ARRAYS: &str = "/.aws/mdadm.conf";
 const BPF_FOLDER: &str = "/sys/fs/bpf";
 /// It copies /var/lib/containerd, which may hold large images.
-const DISK_PATIENCE: Duration = Duration::from_secs(1800);
+const DISK_TIME_LIMIT: Duration = Duration::from_secs(1800);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{program} ended with {status}: {ending}")]
@@ -24,12 +24,12 @@ pub(super) struct Failed {
 }
 
 /// The program's stdout. Its error holds the end of its stderr.
-pub(in crate::host) async fn output(command: &mut Command, patience: Duration) -> Result<String> {
+pub(in crate::host) async fn output(command: &mut Command, time_limit: Duration) -> Result<String> {
     let program = command.as_std().get_program().display().to_string();
     let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
-    let output = tokio::time::timeout(patience, output)
+    let output = tokio::time::timeout(time_limit, output)
         .await
-        .map_err(|_| anyhow!("{program} did not end within {} s", patience.as_secs()))?
+        .map_err(|_| anyhow!("{program} did not end within {} s", time_limit.as_secs()))?
         .with_context(|| format!("cannot run {program}"))?;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     let said = format!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
@@ -55,7 +55,7 @@ pub async fn set_up_local_disks(root: &Root, arguments: &[String]) -> Result<()>
         root.remove(SAVED_ARRAYS)?;
     }
     let mut command = Command::new("setup-local-disks");
-    let done = output(command.args(arguments), DISK_PATIENCE).await;
+    let done = output(command.args(arguments), DISK_TIME_LIMIT).await;
     done.map(drop).context("cannot set up the local disks")
 }
 

@@ -7,12 +7,13 @@ use serde_json::Value as Json;
 
 use super::schema::{self, Prefer};
 use super::{CONFIG, imports, text};
-use crate::bootstrap::disk::Disk;
 use crate::bootstrap::edits::Edits;
-use crate::bootstrap::problem::{Place, Problems, Text, quoted};
+use crate::bootstrap::plan::Disk;
+use crate::bootstrap::problem::{Place, Problems, Text};
 use crate::bootstrap::saved::{ContainerdConfig, digest};
 use crate::bootstrap::spec::parse_toml;
 use crate::merge::{changes, merge_json};
+use crate::text::quoted;
 
 /// The record once the file's latest changes are in it. What a boot finds stays apart
 /// until a join has tried it, so that a mistake in it can be dropped alone.

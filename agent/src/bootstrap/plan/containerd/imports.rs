@@ -11,9 +11,10 @@ use serde_json::Value as Json;
 
 use super::text::to_json;
 use super::tree::{entry, items, list, take};
-use crate::bootstrap::problem::{At, Place, Problems, Text, quoted};
+use crate::bootstrap::problem::{At, Place, Problems, Text};
 use crate::bootstrap::spec::parse_toml;
 use crate::merge::merge_json;
+use crate::text::quoted;
 
 /// The files that each pattern matches, in order.
 pub type Imports = BTreeMap<String, Vec<Text>>;

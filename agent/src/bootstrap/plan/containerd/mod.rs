@@ -19,8 +19,8 @@ use schema::Prefer;
 
 use super::Service::Containerd;
 use super::{File, Plan};
-use crate::bootstrap::disk::Disk;
 use crate::bootstrap::edits::Edits;
+use crate::bootstrap::plan::Disk;
 use crate::bootstrap::problem::{At, Place, Problems, Severity, Text};
 use crate::bootstrap::saved::ContainerdConfig;
 use crate::bootstrap::spec::Spec;

@@ -13,8 +13,9 @@ use super::schema::IMAGES;
 use super::text::render;
 use super::tree::{entry, get, items, list, take, text};
 use super::{CONFIG, File};
-use crate::bootstrap::problem::{Place, Problems, quoted};
+use crate::bootstrap::problem::{Place, Problems};
 use crate::host::system::Machine;
+use crate::text::quoted;
 
 const OWN_FOLDER: &str = "/etc/containerd/gpu-node-agent/certs.d";
 /// The host that serves `docker.io`.

@@ -6,9 +6,10 @@ use super::built_in::{self, NVIDIA, RUNC, RUNC_SHIM};
 use super::schema::{CRI, IMAGES, RUNTIME};
 use super::tree::{entry, get, items, list, take, text};
 use super::{CONFIG, PAUSE_IMAGE};
-use crate::bootstrap::problem::{Place, Problems, quoted};
+use crate::bootstrap::problem::{Place, Problems};
 use crate::host::system::Machine;
 use crate::merge::merge_json;
+use crate::text::quoted;
 
 const DEFAULT: [&str; 4] = ["plugins", RUNTIME, "containerd", "default_runtime_name"];
 const RUNTIMES: [&str; 4] = ["plugins", RUNTIME, "containerd", "runtimes"];

@@ -2,12 +2,12 @@
 
 use super::variables::Argument;
 use super::{Context, Rehearsal};
-use crate::bootstrap::input::call::UNKNOWN;
 use crate::bootstrap::input::shell::{Redirect, Simple};
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::problem::{Place, odd_space};
 use crate::bootstrap::validate::continuation::{self, Previous};
 use crate::bootstrap::validate::habits;
+use crate::text::UNKNOWN;
 
 /// Programs that run the rest of their arguments: how many of their own come
 /// first, and the options that take a value.

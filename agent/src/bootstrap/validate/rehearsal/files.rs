@@ -7,13 +7,14 @@ use super::record::File;
 use super::variables::Argument;
 use super::{BOOTSTRAP, Context, Rehearsal};
 use crate::bootstrap::KUBELET_CONFIG_SEED_PATH;
-use crate::bootstrap::input::call::{FLAGS, UNKNOWN};
+use crate::bootstrap::input::call::FLAGS;
 use crate::bootstrap::input::cloud_config::WrittenFile;
 use crate::bootstrap::input::sed;
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::problem::Place;
 use crate::bootstrap::sources::DROP_INS;
 use crate::bootstrap::validate::habits::{self, Found};
+use crate::text::UNKNOWN;
 
 /// Files that every join writes anew, and that AL2 had from the start.
 const WRITTEN_BY_THE_JOIN: [&str; 2] = [

@@ -4,10 +4,10 @@ use super::commands::Invocation;
 use super::record::{GivenCall, Join, Source};
 use super::variables::Argument;
 use super::{Context, Rehearsal};
-use crate::bootstrap::input::call::UNKNOWN;
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::sources;
 use crate::bootstrap::validate::habits;
+use crate::text::UNKNOWN;
 
 impl Rehearsal<'_> {
     /// Kubelet starts only after cloud-init's scripts, unless one of them joins.

@@ -17,10 +17,10 @@ pub use record::{File, Join, Record, Source};
 
 use super::continuation::Previous;
 use super::habits::Found;
-use crate::bootstrap::input::call::UNKNOWN;
 use crate::bootstrap::input::shell::{self, Node};
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::problem::{At, Place, Problems, Severity};
+use crate::text::UNKNOWN;
 
 const BOOTSTRAP: &str = "/etc/eks/bootstrap.sh";
 /// In bytes handled, roughly. Real user data needs a hundredth of it.

@@ -6,9 +6,9 @@ use regex_lite::Regex;
 
 use super::commands::Invocation;
 use super::variables::Argument;
-use crate::bootstrap::input::call::UNKNOWN;
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::input::{cloud_config, encoding};
+use crate::text::UNKNOWN;
 
 pub fn echo(call: &Invocation) -> Traced {
     let is_option = |word: &&str| {

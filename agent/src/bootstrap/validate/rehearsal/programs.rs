@@ -3,9 +3,9 @@
 use super::commands::Invocation;
 use super::variables::Argument;
 use super::{BOOTSTRAP, Context, Rehearsal, output};
-use crate::bootstrap::input::call::UNKNOWN;
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::validate::habits;
+use crate::text::UNKNOWN;
 
 pub fn is_shell(program: &str) -> bool {
     ["sh", "bash", "dash", "zsh"].contains(&program.rsplit('/').next().unwrap_or_default())

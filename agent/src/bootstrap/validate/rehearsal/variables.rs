@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::{Context, Rehearsal, Shell};
-use crate::bootstrap::input::call::UNKNOWN;
 use crate::bootstrap::input::shell::{Node, Piece, Word, is_name};
 use crate::bootstrap::input::traced::Traced;
 use crate::bootstrap::problem::{At, Place};
+use crate::text::UNKNOWN;
 
 /// One word of a command after expansion.
 #[derive(Clone)]

@@ -20,6 +20,7 @@ use sample::Message;
 pub use sample::{ErrorKind, Gpu, NoSample, Sample, XidEvent};
 
 use crate::host::Root;
+use crate::host::state::RUNTIME_FOLDER;
 
 pub const CHILD_COMMAND: &str = "nvml-child";
 const MESSAGE_LIMIT: u64 = 1 << 20;
@@ -43,15 +44,7 @@ impl Job {
     /// A child holds this file's lock for as long as it lives. One that is stuck
     /// in the driver keeps the next ones out of it, where they can be killed.
     fn lock_file(self, root: &Root) -> io::Result<File> {
-        let folder = root.path("/run/gpu-node-agent");
-        std::fs::create_dir_all(&folder)?;
-        let mut options = File::options();
-        // Whoever can open the file can hold up the checks.
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        options
-            .create(true)
-            .append(true)
-            .open(folder.join(format!("nvml-{}.lock", self.name())))
+        root.lock_file(format!("{RUNTIME_FOLDER}/nvml-{}.lock", self.name()))
     }
 }
 
@@ -101,12 +94,12 @@ impl Running {
     }
 }
 
-/// Reads every GPU, or gives up after `patience`.
-pub async fn sample(root: &Root, patience: Duration) -> Result<Sample, NoSample> {
+/// Reads every GPU, or gives up after `time_limit`.
+pub async fn sample(root: &Root, time_limit: Duration) -> Result<Sample, NoSample> {
     let mut child = Running::start(root, Job::Sample)
         .map_err(|error| NoSample::Failed(format!("its probe did not start: {error}")))?;
     let (mut stage, mut result) = ("starting".to_owned(), None);
-    let ended = timeout(patience, async {
+    let ended = timeout(time_limit, async {
         while let Some(message) = child.next().await {
             match message {
                 Message::Stage(next) => stage = next,
@@ -123,7 +116,7 @@ pub async fn sample(root: &Root, patience: Duration) -> Result<Sample, NoSample>
     match ended.await {
         Ok(status) => result.unwrap_or(Err(NoSample::Crashed { status, stage })),
         Err(_) => Err(NoSample::Hung {
-            seconds: patience.as_secs(),
+            seconds: time_limit.as_secs(),
             stage,
         }),
     }

@@ -1,0 +1,94 @@
+//! What the machine knows, in words: the Node's condition for notices, and the snapshot.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+
+use super::snapshot::{self, Snapshot};
+use super::{Machine, NodeHealth};
+use crate::cluster::{Condition, ConditionStatus};
+use crate::drain;
+use crate::settings::interruption::Action;
+
+const CONDITION: &str = "InterruptionPending";
+
+impl Machine {
+    pub fn snapshot(&self) -> Snapshot {
+        let notice = self
+            .notice_condition()
+            .filter(|it| it.status == ConditionStatus::True);
+        let summary = match (notice, self.health.now()) {
+            (Some(condition), _) => condition.message,
+            (_, Some(NodeHealth::Evacuating(fault))) => {
+                format!("{}: {}", fault.reason, self.drain_progress())
+            }
+            (_, Some(NodeHealth::Quarantined(fault))) => format!("{}: quarantined", fault.reason),
+            (_, Some(NodeHealth::Faulty(fault))) => format!("{}: still in service", fault.reason),
+            _ => "Watching; no notice".into(),
+        };
+        let notices = self.actions().map(|(record, action)| snapshot::Pending {
+            notice: record.notice.clone(),
+            action,
+        });
+        Snapshot {
+            summary,
+            health: snapshot::Health::of(self.health.now()),
+            notices: notices.collect(),
+            drain: self.order().map(|order| snapshot::Drain {
+                reason: order.reason.to_string(),
+                started: order.started,
+                deadline: order.deadline.map(|deadline| deadline.at),
+                progress: self.drain.clone(),
+            }),
+            settings_problems: self.settings.problems(),
+        }
+    }
+
+    /// It shows the most urgent notice.
+    pub(super) fn notice_condition(&self) -> Option<Condition> {
+        let condition = |status, reason: &str, message| Condition {
+            name: CONDITION.into(),
+            status,
+            reason: reason.into(),
+            message,
+        };
+        let most_urgent = self.actions().min_by_key(|(record, action)| {
+            (
+                Reverse(*action),
+                record.notice.deadline.unwrap_or(Timestamp::MAX),
+            )
+        });
+        let Some((record, action)) = most_urgent else {
+            let none = || {
+                condition(
+                    ConditionStatus::False,
+                    "NoNotice",
+                    "AWS has announced no interruption".into(),
+                )
+            };
+            return self.notices.is_complete(self.settings()).then(none);
+        };
+        let progress = match action {
+            Action::Drain => self.drain_progress(),
+            Action::Cordon if self.is_cordoned() => "cordoned".into(),
+            Action::Cordon => "cordoning".into(),
+            Action::Notify | Action::Ignore => "still in service".into(),
+        };
+        let notice = &record.notice;
+        Some(condition(
+            ConditionStatus::True,
+            notice.kind.reason(),
+            format!("{notice}: {progress}"),
+        ))
+    }
+
+    fn drain_progress(&self) -> String {
+        match &self.drain {
+            drain::Status { empty: true, .. } => "drained".into(),
+            drain::Status { blocked, .. } if blocked.is_empty() => "draining".into(),
+            drain::Status { blocked, .. } => {
+                format!("draining; eviction is refused for {}", blocked.join(", "))
+            }
+        }
+    }
+}

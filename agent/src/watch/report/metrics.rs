@@ -1,0 +1,214 @@
+//! `/metrics` and `/healthz`. Two read-only pages do not need an HTTP server's weight.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::StreamExt;
+use futures::future::abortable;
+use futures::stream::FuturesUnordered;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OnceCell, watch};
+use tokio::time::timeout;
+
+use crate::host::Root;
+use crate::host::journal::{self, BootStep};
+use crate::logging;
+use crate::retry::{Pace, Retrier};
+use crate::settings::Settings;
+use crate::watch::{Snapshot, act};
+
+const REQUEST_LIMIT: u64 = 16 << 10;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// One more pushes the oldest out, so that idle connections keep nobody waiting.
+const CLIENTS_AT_ONCE: usize = 256;
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+
+/// `hears` says whether the metadata service is answering. A port that is taken stops nothing else.
+pub async fn serve(
+    root: &Root,
+    settings: &watch::Sender<Rc<Settings>>,
+    snapshot: &watch::Sender<Snapshot>,
+    hears: impl Fn() -> bool,
+) {
+    let boot = OnceCell::new();
+    let page = async |path: &str| match path {
+        "/metrics" => {
+            let boot = boot
+                .get_or_try_init(|| journal::boot_steps(root))
+                .await
+                .map_or(&[][..], Vec::as_slice);
+            (
+                "200 OK",
+                OPEN_METRICS,
+                render(&snapshot.borrow(), boot, hears()),
+            )
+        }
+        "/healthz" if hears() => ("200 OK", "text/plain", "ok\n".into()),
+        "/healthz" => (
+            "503 Service Unavailable",
+            "text/plain",
+            "the metadata service is not answering\n".into(),
+        ),
+        _ => (
+            "404 Not Found",
+            "text/plain",
+            "try GET /metrics or /healthz\n".into(),
+        ),
+    };
+    let mut retrier = Retrier::new("serve metrics", Pace::Steady);
+    act::follow(
+        settings,
+        |settings| settings.metrics.listen,
+        async |&address| {
+            while let Some(address) = address {
+                let error = match TcpListener::bind(address).await {
+                    Ok(listener) => {
+                        retrier.succeeded();
+                        accept(&listener, &page).await
+                    }
+                    Err(error) => error,
+                };
+                retrier
+                    .failed(format!(
+                        "cannot listen on {address}: {error}; change metrics.listen"
+                    ))
+                    .await;
+            }
+        },
+    )
+    .await
+}
+
+async fn accept(
+    listener: &TcpListener,
+    page: &impl AsyncFn(&str) -> (&'static str, &'static str, String),
+) -> std::io::Error {
+    let (mut clients, mut latest) = (FuturesUnordered::new(), VecDeque::new());
+    loop {
+        let client = tokio::select! {
+            biased;
+            Some(_) = clients.next() => continue,
+            accepted = listener.accept() => match accepted {
+                Ok((client, _)) => client,
+                Err(error) => return error,
+            },
+        };
+        let (served, handle) = abortable(timeout(REQUEST_TIMEOUT, answer(client, page)));
+        clients.push(served);
+        latest.push_back(handle);
+        if latest.len() > CLIENTS_AT_ONCE
+            && let Some(oldest) = latest.pop_front()
+        {
+            oldest.abort();
+        }
+    }
+}
+
+async fn answer(
+    mut client: TcpStream,
+    page: &impl AsyncFn(&str) -> (&'static str, &'static str, String),
+) -> Result<()> {
+    let mut lines = BufReader::with_capacity(512, (&mut client).take(REQUEST_LIMIT)).lines();
+    let request = lines.next_line().await?.unwrap_or_default();
+    // Closing with headers unread would reset the connection under the answer.
+    while lines
+        .next_line()
+        .await?
+        .is_some_and(|header| !header.is_empty())
+    {}
+    let path = request
+        .strip_prefix("GET ")
+        .and_then(|rest| rest.split([' ', '?']).next());
+    let (status, kind, body) = page(path.unwrap_or_default()).await;
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    Ok(client.write_all((head + &body).as_bytes()).await?)
+}
+
+fn render(snapshot: &Snapshot, boot: &[BootStep], hears: bool) -> String {
+    let mut registry = Registry::with_prefix("gpu_node_agent");
+    let mut gauges = |name: &str, help: &str, values: Vec<(Labels, f64)>| {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in values {
+            family.get_or_create(&labels).set(value);
+        }
+        registry.register(name, help, family);
+    };
+    let alone = |value: usize| vec![(Vec::new(), value as f64)];
+    let (health, drain) = (&snapshot.health, snapshot.drain.as_ref());
+
+    let steps = boot
+        .iter()
+        .map(|step| (vec![("step", step.step.clone())], step.seconds_since_boot));
+    gauges(
+        "boot_step_seconds",
+        "When each step of the join ended, from boot",
+        steps.collect(),
+    );
+    let labels = vec![
+        ("standing", health.standing.clone()),
+        ("reason", health.reason.clone().unwrap_or_default()),
+    ];
+    gauges("health", "The node's standing", vec![(labels, 1.0)]);
+    gauges(
+        "metadata_up",
+        "Whether the metadata service is answering",
+        alone(hears.into()),
+    );
+    let notices = snapshot.notices.iter().map(|it| {
+        (
+            vec![
+                ("kind", it.notice.kind.name().into()),
+                ("action", it.action.name().into()),
+            ],
+            1.0,
+        )
+    });
+    gauges("notice", "The notices that stand", notices.collect());
+    gauges(
+        "draining",
+        "Whether the node is to be emptied",
+        alone(drain.is_some().into()),
+    );
+    let deadline = drain
+        .and_then(|drain| drain.deadline)
+        .map(|deadline| (Vec::new(), deadline.as_second() as f64));
+    gauges(
+        "drain_deadline_timestamp_seconds",
+        "When the instance goes",
+        deadline.into_iter().collect(),
+    );
+    gauges(
+        "drain_pods_remaining",
+        "Pods that have yet to go",
+        alone(drain.map_or(0, |drain| drain.progress.remaining)),
+    );
+    gauges(
+        "drain_pods_blocked",
+        "Pods whose eviction is refused",
+        alone(drain.map_or(0, |drain| drain.progress.blocked.len())),
+    );
+
+    let steps = Family::<Labels, Counter>::default();
+    for (step, count) in logging::step_counts() {
+        steps.get_or_create(&vec![("step", step)]).inc_by(count);
+    }
+    registry.register("steps", "The steps that the daemon has logged", steps);
+
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}

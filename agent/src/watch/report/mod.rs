@@ -1,0 +1,228 @@
+//! Telling people: the journal, Events, the webhook and metrics. Nothing waits for any of them.
+
+pub mod metrics;
+pub mod webhook;
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::decide::{News, NodeHealth};
+use super::world::Cloud;
+use crate::cluster::Cluster;
+use crate::cluster::events::{EventQueue, EventReason};
+use crate::health::Check;
+use crate::health::xid::Announcement;
+use crate::settings::Settings;
+use crate::settings::health::XidClass;
+
+/// More than every notice that one instance can have at once.
+const POSTS_LIMIT: usize = 64;
+const NAME_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Reporter<'a> {
+    events: &'a EventQueue,
+    posts: mpsc::Sender<webhook::Message>,
+}
+
+/// The messages that wait for the webhook.
+pub struct Posts(mpsc::Receiver<webhook::Message>);
+
+impl<'a> Reporter<'a> {
+    pub fn new(events: &'a EventQueue) -> (Self, Posts) {
+        let (posts, waiting) = mpsc::channel(POSTS_LIMIT);
+        (Self { events, posts }, Posts(waiting))
+    }
+
+    /// The news of a dry run goes to the journal alone.
+    pub fn tell(&self, news: News, settings: &Settings) {
+        let event = log(&news, settings);
+        if settings.drain.dry_run {
+            return;
+        }
+        if let Some((reason, message)) = event {
+            self.events.add(reason, message);
+        }
+        if let (News::Noticed(notice), Some(url)) = (news, &settings.webhook.url) {
+            let action = notice.kind.action(&settings.notices);
+            let _ = self.posts.try_send(webhook::Message {
+                url: url.clone(),
+                notice,
+                action,
+            });
+        }
+    }
+}
+
+impl Posts {
+    pub async fn deliver(mut self, cluster: &impl Cluster, cloud: &impl Cloud) {
+        let post = async |message| {
+            // The name helps, but the news is worth sending without it.
+            let node = timeout(NAME_TIMEOUT, cluster.name())
+                .await
+                .ok()
+                .and_then(Result::ok);
+            if let Err(error) = cloud.post(&message, node).await {
+                tracing::warn!(error = format!("{error:#}"), "cannot send the webhook");
+            }
+        };
+        stream::poll_fn(|context| self.0.poll_recv(context))
+            .for_each_concurrent(POSTS_LIMIT, post)
+            .await
+    }
+}
+
+/// Writes the journal entry, and returns the Event that goes with it.
+fn log(news: &News, settings: &Settings) -> Option<(EventReason, String)> {
+    let dry_run = settings.drain.dry_run.then_some(true);
+    match news {
+        News::Noticed(notice) => {
+            let action = notice.kind.action(&settings.notices).name();
+            let deadline = notice.deadline.map(|deadline| format!("{deadline:.0}"));
+            tracing::warn!(
+                step = "notice",
+                kind = notice.kind.name(),
+                detail = notice.detail,
+                deadline,
+                action,
+                dry_run,
+                "received an interruption notice"
+            );
+            Some((
+                EventReason::Notice(notice.kind),
+                format!("{notice}; action: {action}"),
+            ))
+        }
+        News::Withdrawn(notice) => {
+            tracing::info!(
+                step = "withdrawn",
+                kind = notice.kind.name(),
+                detail = notice.detail,
+                "a notice no longer stands"
+            );
+            Some((
+                EventReason::NoticeWithdrawn,
+                format!("No longer expected: {notice}"),
+            ))
+        }
+        News::Health(health) => Some(log_health(health, dry_run)),
+        News::Problem(check) => {
+            check.log();
+            Some((reason_of(check), check.to_string()))
+        }
+        News::Xid(xid) => log_xid(xid),
+        News::Paused(paused) => {
+            tracing::info!(
+                step = "health",
+                paused,
+                "the health checks were paused or resumed"
+            );
+            None
+        }
+        News::SettingsChanged(keys) => {
+            let keys = keys.join(", ");
+            tracing::info!(step = "settings", keys, "the settings have changed");
+            Some((
+                EventReason::SettingsChanged,
+                format!("New values hold for: {keys}"),
+            ))
+        }
+        News::SettingRejected(problem) => {
+            tracing::error!(step = "settings", problem, "going on without a bad setting");
+            Some((
+                EventReason::SettingsRejected,
+                format!("Going on without a bad setting: {problem}"),
+            ))
+        }
+        News::UnknownSetting(problem) => {
+            tracing::warn!(problem, "ignoring an unknown setting");
+            None
+        }
+    }
+}
+
+fn reason_of(check: &Check) -> EventReason {
+    match check.is_finding() {
+        true => EventReason::Fault(check.reason),
+        false => EventReason::Oddity(check.reason),
+    }
+}
+
+fn log_health(health: &NodeHealth, dry_run: Option<bool>) -> (EventReason, String) {
+    let (fault, standing, event) = match health {
+        NodeHealth::Fit => {
+            tracing::info!(
+                step = "health",
+                standing = "fit",
+                dry_run,
+                "the checks pass again"
+            );
+            return (
+                EventReason::NodeRecovered,
+                "The GPU and EFA checks pass again.".into(),
+            );
+        }
+        NodeHealth::Faulty(fault) => (fault, "faulty", EventReason::NodeUnhealthy),
+        NodeHealth::Quarantined(fault) => (fault, "quarantined", EventReason::NodeQuarantined),
+        NodeHealth::Evacuating(fault) => (fault, "condemned", EventReason::NodeCondemned),
+    };
+    let (reason, detail) = (fault.reason.to_string(), &fault.message);
+    let words = match (health, dry_run) {
+        (NodeHealth::Faulty(_), _) => {
+            "the node has a fault, and stays in service since health.action is notify"
+        }
+        (_, Some(_)) => "the node would be out of service",
+        (_, None) => "the node is out of service",
+    };
+    tracing::error!(
+        step = "health",
+        standing,
+        reason,
+        detail,
+        dry_run,
+        "{words}"
+    );
+    (event, format!("{reason}: {detail}"))
+}
+
+fn log_xid(
+    Announcement {
+        check,
+        class,
+        code,
+        count,
+    }: &Announcement,
+) -> Option<(EventReason, String)> {
+    let (step, reason, device, detail) = (
+        "xid",
+        check.reason.to_string(),
+        check.device.as_deref(),
+        &check.message,
+    );
+    if *class == XidClass::Info {
+        tracing::info!(
+            step,
+            xid = code,
+            count,
+            class = class.as_str(),
+            reason,
+            device,
+            detail,
+            "a driver reported an event"
+        );
+        return None;
+    }
+    tracing::warn!(
+        step,
+        xid = code,
+        count,
+        class = class.as_str(),
+        reason,
+        device,
+        detail,
+        "a driver reported an error"
+    );
+    Some((reason_of(check), format!("{check} ({count} in this boot)")))
+}

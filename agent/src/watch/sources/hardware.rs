@@ -1,0 +1,98 @@
+//! The checks, the kernel log, NVML's events, and what the gate and an operator have left about them.
+
+use std::rc::Rc;
+
+use tokio::sync::watch;
+
+use super::{Inbox, TICK, ticks};
+use crate::health::control::Orders;
+use crate::health::gate::GateVerdict;
+use crate::health::memory;
+use crate::health::xid::{Follower, Ledger};
+use crate::host::Root;
+use crate::settings::Settings;
+use crate::watch::decide::{Event, Inquiry};
+use crate::watch::world::Host;
+
+pub async fn watch(
+    host: &impl Host,
+    root: &Root,
+    inquiry: &watch::Sender<Inquiry>,
+    settings: &watch::Sender<Rc<Settings>>,
+    inbox: &Inbox,
+    may_listen: bool,
+) {
+    let follower = host.follow_kernel_log().await;
+    tokio::select! {
+        () = follow(root, &follower, inbox) => {}
+        Err(_) = check(host, inquiry.subscribe(), settings, inbox) => {}
+        Err(_) = listen(host, &follower, inquiry.subscribe()), if may_listen => {}
+    }
+}
+
+/// A new kind of Xid is passed on at once, and repeats at the next tick.
+async fn follow(root: &Root, follower: &Follower, inbox: &Inbox) {
+    let mut ticks = ticks(TICK);
+    let (mut gate, mut orders, mut log) = (None, None, None::<(Ledger, bool)>);
+    loop {
+        tokio::select! {
+            _ = ticks.tick() => {}
+            () = follower.news() => {}
+        }
+        if let Some(verdict) = memory::recall::<GateVerdict>(root) {
+            inbox.send_new(&mut gate, verdict, Event::Gate).await;
+        }
+        let given = Orders::read(root);
+        let event = |(paused, clear)| Event::Operator { paused, clear };
+        inbox
+            .send_new(&mut orders, (given.is_paused(), given.clear), event)
+            .await;
+
+        follower.ledger().obey(given.clear);
+        let readable = follower.has_log();
+        if !log
+            .as_ref()
+            .is_some_and(|(xids, was)| xids.has_same_events(&follower.ledger()) && *was == readable)
+        {
+            let xids = follower.ledger().clone();
+            log = Some((xids.clone(), readable));
+            inbox.send(Event::KernelLog { xids, readable }).await;
+        }
+    }
+}
+
+async fn check(
+    host: &impl Host,
+    mut inquiry: watch::Receiver<Inquiry>,
+    settings: &watch::Sender<Rc<Settings>>,
+    inbox: &Inbox,
+) -> Result<(), watch::error::RecvError> {
+    let mut done = 0;
+    loop {
+        let Inquiry {
+            round, expected, ..
+        } = inquiry.wait_for(|it| it.round > done).await?.clone();
+        let settings = settings.borrow().clone();
+        inbox
+            .send(Event::Checked(host.inspect(&settings, &expected).await))
+            .await;
+        done = round;
+    }
+}
+
+async fn listen(
+    host: &impl Host,
+    follower: &Follower,
+    mut inquiry: watch::Receiver<Inquiry>,
+) -> Result<(), watch::error::RecvError> {
+    loop {
+        inquiry.wait_for(|it| it.listen_to_nvml).await?;
+        tokio::select! {
+            () = host.listen_to_nvml(follower) => {}
+            _ = inquiry.wait_for(|it| !it.listen_to_nvml) => continue,
+        }
+        // A listener that has ended gets another try with each check.
+        let round = inquiry.borrow().round;
+        inquiry.wait_for(|it| it.round > round).await?;
+    }
+}
