@@ -44,8 +44,9 @@ test: test-agent ## Run every test
 test-agent: compile namespaces ## Run the unit tests and those that drive the binary
 	cargo test $(WORKSPACE) --lib --bins --test cli
 
-test-faults: bench-tools compile ## Run 200 seeded fault runs; `make test` does 8
-	FAULT_SEEDS=$${FAULT_SEEDS:-0..200} $(SCENARIOS) faults::seeded
+test-faults: bench-tools compile ## Run the daemon's rules and 200 fault runs on fresh seeds; `make test` has fixed ones
+	DAEMON_SEED=$${DAEMON_SEED:-$$(date +%s)} DAEMON_CASES=$${DAEMON_CASES:-500} cargo test $(WORKSPACE) --lib watch::tests::rules -- --nocapture
+	first=$$(date +%s); FAULT_SEEDS=$${FAULT_SEEDS:-$$first..$$((first + 200))} $(SCENARIOS) faults::seeded
 
 bench: bench-tools compile build ## Measure the release binary; NODEADM=PATH and AWS_CLI=PATH run those too
 	@image-tests/tools/debian /usr/bin/time:time

@@ -284,7 +284,7 @@ mod tests {
     fn an_address_is_not_quoted_wherever_it_stands() {
         for shape in [
             "webhook = 'URL'",
-            "webhook = ['URL']",
+            "webhook = [['URL']]",
             "[webhook]
 url = { to = 'URL' }",
             "[webhook]

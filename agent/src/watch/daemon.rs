@@ -126,7 +126,7 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
             task("draining", drainer.run(out.goal.subscribe(), runtime)),
             task(
                 "serving lifecycle hooks",
-                act::hooks::serve(cloud, &out.intent, inbox),
+                act::hooks::serve(cloud, events, &out.intent, inbox),
             ),
             task(
                 "repairing",

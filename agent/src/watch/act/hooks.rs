@@ -5,10 +5,11 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use futures::future::join_all;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::aws::ApiError;
 use crate::aws::autoscaling::{Membership, TerminationHook, is_not_waiting};
+use crate::cluster::events::EventQueue;
 use crate::retry::{Pace, Retrier, Transient};
 use crate::watch::decide::{
     Completion, Event, GroupHooks, HookAnswer, HookLimits, HookTask, Intent,
@@ -20,19 +21,29 @@ use crate::watch::world::Cloud;
 const COMPLETION_TIME_LIMIT: Duration = Duration::from_secs(3600);
 /// For this long a completion is tried at a steady pace, and then at a relaxed one.
 const EAGER_TIME: Duration = Duration::from_secs(120);
+/// How long the drain's last Events may keep the instance from going.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
 const LONGEST_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(60);
 const SHORTEST_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// The shortest timeout that a hook can have.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub async fn serve(cloud: &impl Cloud, intent: &watch::Sender<Intent>, inbox: &Inbox) {
+pub async fn serve(
+    cloud: &impl Cloud,
+    events: &EventQueue,
+    intent: &watch::Sender<Intent>,
+    inbox: &Inbox,
+) {
     // A node whose Ready comes and goes would otherwise call AWS each time.
     let mut done = None;
     let part = |intent: &Intent| (intent.hooks, intent.hook_names.clone());
     super::follow(intent, part, async |wanted| match wanted {
         (Some(HookTask::Complete(completion, _)), names) if done.as_ref() != Some(wanted) => {
             let names = match completion {
-                Completion::Drained => &names.termination_hooks,
+                Completion::Drained => {
+                    let _ = timeout(LAST_EVENTS, events.flushed()).await;
+                    &names.termination_hooks
+                }
                 Completion::Launched | Completion::LaunchFailed => &names.launch_hooks,
             };
             join_all(names.iter().map(|hook| complete(cloud, hook, *completion))).await;

@@ -83,7 +83,9 @@ async fn rehearse(node: &Beside, arguments: &[&str], settings: &str) -> Result<(
 async fn the_dry_run_flag_changes_nothing(node: &Beside) -> Result<()> {
     rehearse(node, &["watch", "--dry-run"], "").await?;
     for folder in ["run/gpu-node-agent", "var/lib/gpu-node-agent"] {
-        let written = files(&node.root.join(folder));
+        let mut written = files(&node.root.join(folder));
+        // Every probe takes this one, so that `health pause` can tell when the GPUs are free.
+        written.retain(|file| !file.ends_with("nvml-sample.lock"));
         ensure!(written.is_empty(), "it wrote {written:?}");
     }
     Ok(())
