@@ -66,6 +66,9 @@ fn describe_status(status: &Status) -> Result<String> {
         write!(text, " ({reason}): {message}")?;
     }
     text.push('\n');
+    if status.watch.dry_run {
+        text += "Dry run: notices and faults are only logged\n";
+    }
     if let Some(until) = status.health_paused_until {
         writeln!(text, "Paused:  no health checks until {until:.0}")?;
     }

@@ -9,8 +9,8 @@ use super::Exit;
 use super::output::{self, Format};
 use crate::cluster::Cause;
 use crate::controller::relay;
-use crate::host::Root;
 use crate::host::systemd::{Systemd, WATCH_UNIT};
+use crate::host::{Root, state};
 use crate::settings::{Seconds, Settings};
 use crate::{drain, watch};
 
@@ -128,18 +128,21 @@ impl Drain {
 }
 
 async fn uncordon(root: &Root) -> Result<()> {
-    // A running daemon lifts its own cordon, and would put back one that we lifted.
-    let watching = root.is_live()
-        && Systemd::connect(root)
-            .await?
-            .active_state(WATCH_UNIT)
-            .await?
-            .as_deref()
-            == Some("active");
-    let causes: &[Cause] = if watching {
-        &[Cause::Manual]
-    } else {
-        &[Cause::Manual, Cause::Notice]
+    // A running daemon lifts its own cordon, and would put back one that we lifted. A dry run does neither.
+    let watching = watch::is_running(root)
+        || root.is_live()
+            && Systemd::connect(root)
+                .await?
+                .active_state(WATCH_UNIT)
+                .await?
+                .as_deref()
+                == Some("active");
+    let causes: &[Cause] = match watching {
+        true if state::recall::<watch::Snapshot>(root).dry_run => {
+            &[Cause::Manual, Cause::Notice, Cause::Health]
+        }
+        true => &[Cause::Manual],
+        false => &[Cause::Manual, Cause::Notice],
     };
     let remaining = drain::undo(root, causes).await?;
     if !remaining.is_empty() {

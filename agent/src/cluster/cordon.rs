@@ -84,6 +84,10 @@ impl Cordon {
         for &cause in &change.lift {
             next = next.without(cause);
         }
+        // `kubectl uncordon` has ended a drain by hand, and left our label and annotation.
+        if !next.unschedulable {
+            next = next.without(Cause::Manual);
+        }
         let keeps_traffic = |name: &String| {
             let mut placed = change.place.iter();
             name == SOMEONE_ELSE
@@ -222,6 +226,7 @@ mod tests {
             unschedulable: false,
             ..Cordon::default().with(Cause::Manual, Balancers::Exclude)
         };
+        assert_eq!(lifted.after(&CordonChange::default()), Cordon::default());
         let later = lifted.with(Cause::Notice, Balancers::Exclude);
         assert_eq!(later.without(Cause::Notice), Cordon::default());
     }

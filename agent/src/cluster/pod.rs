@@ -20,7 +20,8 @@ pub struct Pod {
     pub uid: String,
     pub namespace: String,
     pub name: String,
-    /// The UID of its controller, which would replace it.
+    /// The kind and name of its controller, which would replace it. A JobSet, for one,
+    /// makes its pods' controllers anew, so a UID would not do.
     pub controller: Option<String>,
     /// Without a controller, the `generateName` that its like would share.
     pub name_prefix: Option<String>,
@@ -34,6 +35,7 @@ pub struct Pod {
     pub grace_seconds: u32,
     pub running: bool,
     pub finished: bool,
+    pub has_finalizers: bool,
     /// The time since which every container has exited at least once.
     pub exited_since: Option<Timestamp>,
     /// When the grace of a pod that is being deleted began, and when it runs out.
@@ -56,9 +58,8 @@ impl Pod {
 
     /// The same for a pod and for its replacement.
     pub fn workload(&self) -> String {
-        let name = self.name_prefix.as_ref().unwrap_or(&self.name);
-        let by_name = || format!("{}/{name}", self.namespace);
-        self.controller.clone().unwrap_or_else(by_name)
+        let name = self.controller.as_ref().or(self.name_prefix.as_ref());
+        format!("{}/{}", self.namespace, name.unwrap_or(&self.name))
     }
 }
 
@@ -85,6 +86,8 @@ struct Metadata {
     #[serde(deserialize_with = "or_default")]
     owner_references: Vec<Owner>,
     #[serde(deserialize_with = "or_default")]
+    finalizers: Vec<IgnoredAny>,
+    #[serde(deserialize_with = "or_default")]
     deletion_timestamp: Option<String>,
     #[serde(deserialize_with = "or_default")]
     deletion_grace_period_seconds: Option<u32>,
@@ -107,7 +110,7 @@ struct Annotations {
 #[derive(Deserialize)]
 struct Owner {
     kind: String,
-    uid: String,
+    name: String,
     controller: Option<bool>,
 }
 
@@ -225,9 +228,10 @@ impl Object for Pod {
             .map(ContainerStatus::last_exit);
         let object = Self {
             uid: metadata.uid,
+            has_finalizers: !metadata.finalizers.is_empty(),
             namespace: metadata.namespace,
             name: metadata.name,
-            controller: controller.map(|owner| owner.uid.clone()),
+            controller: controller.map(|owner| format!("{}/{}", owner.kind, owner.name)),
             name_prefix: metadata.generate_name.filter(|_| controller.is_none()),
             stays: controller.is_some_and(|owner| owner.kind == "DaemonSet")
                 || annotations.mirror.is_some(),

@@ -59,6 +59,7 @@ pub async fn gather(root: &Root) -> Result<Status> {
         .or(by_hand)
     {
         Some(progress) if progress.empty => "drained",
+        Some(_) if watch.drain.is_none() && !ManualDrain::is_running(root) => "cordoned",
         Some(_) => "draining",
         None if watch.health.standing == "quarantined" => "quarantined",
         None if lifecycle::is_put_off(root) => "warming",

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::schedule::{Schedule, Turns, holds};
 use super::{Deadline, DrainReason, Drainer, Goal, Order, Status, notice_file};
 use crate::cluster::events::EventQueue;
-use crate::cluster::{Balancers, Cause, Cluster, CordonChange, OwnNode, PodList};
+use crate::cluster::{Balancers, Cause, Cluster, CordonChange, NodeView, OwnNode, PodList};
 use crate::host::Root;
 use crate::host::clock::Clock;
 use crate::host::containers::Containers;
@@ -24,6 +24,9 @@ const LAST_WAIT: Duration = Duration::from_secs(60);
 /// For the last Events, and for each annotation that is taken back.
 const SHORT_WAIT: Duration = Duration::from_secs(3);
 
+/// Held while a drain by hand runs.
+const LOCK: &str = "/run/gpu-node-agent/drain.lock";
+
 /// What `status` shows of a drain by hand, from its start until the node is uncordoned.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ManualDrain {
@@ -32,6 +35,13 @@ pub struct ManualDrain {
     /// As the command last saw it.
     #[serde(flatten)]
     pub progress: Status,
+}
+
+impl ManualDrain {
+    /// Whether the command is still at work.
+    pub fn is_running(root: &Root) -> bool {
+        root.is_locked(LOCK)
+    }
 }
 
 impl Stored for ManualDrain {
@@ -118,6 +128,7 @@ pub async fn drain_now(
         "cordoned the node"
     );
 
+    let _lock = root.lock_file(LOCK).inspect(|file| drop(file.try_lock()));
     let time_limit =
         time_limit.unwrap_or(within.unwrap_or(settings.max_seconds.duration()) + LAST_WAIT);
     let order = order(within);
@@ -145,18 +156,42 @@ pub async fn drain_now(
             status.empty
         };
         tokio::select! {
+            () = uncordoned(&node) => return true,
             () = drainer.run(goal.subscribe(), Containers::new(root)) => {}
             () = node.follow_pods(drainer.pods, drainer.relist) => {}
             _ = progress.wait_for(recorded) => {}
             () = sleep(time_limit) => {}
         }
         let _ = timeout(SHORT_WAIT, drainer.events.flushed()).await;
+        false
     };
-    tokio::select! {
-        () = drain => {}
-        () = drainer.events.deliver(async |event| node.raise(event).await) => {}
+    let is_called_off = tokio::select! {
+        is_called_off = drain => is_called_off,
+        () = drainer.events.deliver(async |event| node.raise(event).await) => false,
+    };
+    if is_called_off {
+        undo(root, &[]).await?;
+        bail!("the drain is called off, since its cordon was lifted");
     }
     Ok(drainer.status.borrow().clone())
+}
+
+/// Returns once someone has lifted the cordon. A Node that is registered anew only lacks it.
+async fn uncordoned(node: &OwnNode) {
+    let (views, mut cordoned) = (watch::Sender::new(None), None);
+    let is_lifted = |view: &Option<NodeView>| match view {
+        Some(view) if view.cordon.is_placed_for(Cause::Manual) => {
+            cordoned = Some(view.uid.clone());
+            false
+        }
+        Some(view) => *cordoned.get_or_insert_with(|| view.uid.clone()) == view.uid,
+        None => false,
+    };
+    let mut seen = views.subscribe();
+    tokio::select! {
+        () = node.follow_node(&views) => {}
+        _ = seen.wait_for(is_lifted) => {}
+    }
 }
 
 /// Lifts the cordon of these causes. Returns those for which the node stays cordoned.

@@ -7,8 +7,7 @@ use anyhow::Result;
 use futures::{StreamExt, stream};
 use tokio::time::sleep;
 
-use super::local::Sent;
-use super::roster::{Role, Stopped};
+use super::roster::Role;
 use super::run::Lists;
 use super::{DrainReason, Drainer, ManualDrain, Status, notice_file, requests};
 use crate::cluster::{Cluster, Pod};
@@ -33,8 +32,7 @@ impl<C: Cluster> Drainer<'_, C> {
 
     fn remove_files(&self, spare_manual: bool) -> Result<()> {
         let removals = [
-            state::remove::<Sent>(self.root),
-            state::remove::<Stopped>(self.root),
+            self.forget(),
             match spare_manual {
                 true if notice_file::is_of_manual_drain(self.root) => Ok(()),
                 true => notice_file::remove(self.root),

@@ -50,8 +50,18 @@ pub fn remove(root: &Root) -> Result<()> {
     root.remove(PATH).map(drop)
 }
 
-pub fn is_of_manual_drain(root: &Root) -> bool {
+fn read(root: &Root) -> Value {
     let text = root.read_text(PATH).ok().flatten().unwrap_or_default();
-    let content: Value = serde_json::from_str(&text).unwrap_or_default();
-    content["reason"] == DrainReason::Manual.to_string()
+    serde_json::from_str(&text).unwrap_or_default()
+}
+
+pub fn is_of_manual_drain(root: &Root) -> bool {
+    read(root)["reason"] == DrainReason::Manual.to_string()
+}
+
+/// The deadline that the daemon has told of, if it has.
+pub fn daemons_deadline(root: &Root) -> Option<Timestamp> {
+    let content = read(root);
+    let deadline = content["deadline"].as_str()?.parse().ok();
+    deadline.filter(|_| content["reason"] != DrainReason::Manual.to_string())
 }

@@ -30,7 +30,7 @@ impl Role {
     pub fn of(pod: &Pod, now: Timestamp) -> Self {
         match pod.deleted_by {
             _ if pod.stays => Self::Staying,
-            Some(_) if pod.finished => Self::Ended,
+            Some(_) if pod.finished && pod.has_finalizers => Self::Ended,
             Some(end) if now >= end + STUCK_AFTER => Self::Stuck,
             _ => Self::Leaving,
         }

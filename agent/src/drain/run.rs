@@ -10,7 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 
 use super::local::{Sent, Signaller};
-use super::notice_file::NoticeFile;
+use super::notice_file::{self, NoticeFile};
 use super::roster::{Role, Stopped};
 use super::schedule::{Schedule, Turns};
 use super::steps::{self, Progress, Request};
@@ -100,6 +100,8 @@ impl<C: Cluster> Drainer<'_, C> {
                 Goal::Drain(order, _) => {
                     self.drain(&mut goals, &order, &mut runtime).await;
                     tracing::info!("the drain is called off");
+                    // Whatever comes next, it must not take this drain's signals for its own.
+                    let _ = self.forget();
                 }
                 Goal::NoDrain {
                     spare_manual,
@@ -127,6 +129,10 @@ impl<C: Cluster> Drainer<'_, C> {
         } else {
             T::default()
         }
+    }
+
+    pub(super) fn forget(&self) -> anyhow::Result<()> {
+        state::remove::<Sent>(self.root).and(state::remove::<Stopped>(self.root))
     }
 
     fn keep(&self, state: &impl Stored) {
@@ -205,6 +211,10 @@ impl<C: Cluster> Drainer<'_, C> {
     ) -> Vec<(Pod, Request)> {
         let now = self.clock.now();
         let entries = self.roster(run, pods, order, settings, now);
+        let is_silent = self.is_overtaken(order, now);
+        run.progress
+            .values_mut()
+            .for_each(|(_, progress)| progress.is_silent = is_silent);
         let progress = &run.progress;
         let each = || {
             entries
@@ -213,7 +223,7 @@ impl<C: Cluster> Drainer<'_, C> {
         };
 
         let is_filed = |(at, of): &(Instant, Order)| at.elapsed() < TICK && of == order;
-        if !run.filed.as_ref().is_some_and(is_filed) {
+        if !is_silent && !run.filed.as_ref().is_some_and(is_filed) {
             let stops = each().filter_map(|(it, progress)| {
                 Some((it.pod.title(), progress.stops_at(it.pod, &it.schedule)?))
             });
@@ -224,7 +234,17 @@ impl<C: Cluster> Drainer<'_, C> {
             let steps = progress.local(it.pod, order, &it.schedule, now);
             steps.into_iter().map(|step| (it.pod, step))
         });
-        if run.signaller.take(order, local.collect()) {
+        let local: Vec<_> = local.collect();
+        // A pod may end on its signal, and be replaced like one that was evicted.
+        for (pod, _) in local
+            .iter()
+            .filter(|(pod, _)| !progress[&pod.uid].1.has_returned)
+        {
+            if run.stopped.add(pod, pods, order.cordoned) {
+                run.unsaved_since.get_or_insert_with(Instant::now);
+            }
+        }
+        if run.signaller.take(order, local) {
             self.keep(&run.signaller.sent);
         }
 
@@ -293,6 +313,13 @@ impl<C: Cluster> Drainer<'_, C> {
             .collect()
     }
 
+    /// Whether this is a drain by hand, and the daemon has one of its own that ends sooner.
+    fn is_overtaken(&self, order: &Order, now: Timestamp) -> bool {
+        let is_sooner =
+            |theirs| now < theirs && order.deadline.is_none_or(|ours| theirs <= ours.at);
+        !self.resumable && notice_file::daemons_deadline(self.root).is_some_and(is_sooner)
+    }
+
     /// The pods that the drain deals with. Each one has its progress in `run` afterwards.
     fn roster<'p>(
         &self,
@@ -324,10 +351,12 @@ impl<C: Cluster> Drainer<'_, C> {
                 (true, Role::Returned) => requests::report_returned(self.events, pod),
                 _ => {}
             }
+            let schedule = Schedule::new(pod, order, settings, &turns);
+            progress.observe(&schedule, now);
             Entry {
                 pod,
                 role,
-                schedule: Schedule::new(pod, order, settings, &turns),
+                schedule,
             }
         };
         roles.into_iter().map(entry).collect()

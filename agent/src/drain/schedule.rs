@@ -2,10 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Deadline, HoldLimit, Order};
+use super::{Deadline, DrainReason, HoldLimit, Order};
 use crate::cluster::Pod;
 use crate::settings::Seconds;
 use crate::settings::interruption::Drain;
+use crate::settings::notice_kind::Kind;
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 /// Room to kill a container that has outstayed its grace.
@@ -69,6 +70,8 @@ pub struct Schedule {
     /// When it gets the signal that it asked for.
     pub warn_at: Timestamp,
     pub cutoff: Option<Cutoff>,
+    /// The deadline, unless the instance goes as soon as it is empty.
+    pub node_lasts_until: Option<Timestamp>,
     own_grace: u32,
     min_grace: u32,
 }
@@ -104,8 +107,13 @@ impl Schedule {
     pub fn new(pod: &Pod, order: &Order, settings: &Drain, turns: &Turns) -> Self {
         let cutoff_for = |deadline| Cutoff::new(pod, deadline, settings, turns);
         let cutoff = order.deadline.map(cutoff_for);
-        let (holding, waiting) = (holds(pod, order), Turn::of(pod) > turns.current);
-        let is_needed = waiting && Turn::of(pod) == Turn::Last;
+        let (holding, turn) = (holds(pod, order), Turn::of(pod));
+        // Waiting would only take from a grace period that the notice is too short for already.
+        let own_end = order.started + span(Seconds(pod.grace_seconds));
+        let needs_all_the_time =
+            turn == Turn::Tolerating && cutoff.is_some_and(|it| own_end > it.end);
+        let waiting = turn > turns.current && !needs_all_the_time;
+        let is_needed = waiting && turn == Turn::Last;
         let wanted = if holding || waiting {
             let longest = order
                 .open_since
@@ -129,11 +137,14 @@ impl Schedule {
             evict_at,
             waits_without_end: is_needed && latest.is_none(),
             warn_at: match latest {
-                _ if holding || !waiting => order.started,
+                _ if holding || !is_needed => order.started,
                 Some(_) => evict_at,
                 None => Timestamp::MAX,
             },
             cutoff,
+            node_lasts_until: cutoff
+                .map(|it| it.deadline)
+                .filter(|_| order.reason != DrainReason::Notice(Kind::AsgTerminate)),
             own_grace: pod.grace_seconds,
             min_grace: settings.min_grace_seconds.0,
         }
@@ -206,7 +217,6 @@ impl Cutoff {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::drain::DrainReason;
 
     pub fn at(second: i64) -> Timestamp {
         Timestamp::from_second(1_800_000_000 + second).unwrap()
@@ -357,6 +367,11 @@ pub mod tests {
             Schedule::new(&tolerating, &order(deadline), &Drain::default(), &turns).evict_at
         };
         assert_eq!([evict_at(Some(120)), evict_at(None)], [at(54), at(900)]);
+        assert_eq!(evict_at(Some(60)), at(0));
+        assert_eq!(
+            Schedule::new(&tolerating, &order(None), &Drain::default(), &turns).warn_at,
+            at(0)
+        );
     }
 
     #[test]

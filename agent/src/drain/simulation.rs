@@ -73,6 +73,7 @@ fn play(
             continue;
         };
         let schedule = Schedule::alone(&pod, &order, settings);
+        progress.observe(&schedule, now);
         for step in progress.local(&pod, &order, &schedule, now) {
             match step {
                 Local::Warn(_) => _ = history.warned.get_or_insert(now),

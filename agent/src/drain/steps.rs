@@ -45,8 +45,12 @@ pub enum Local {
 pub struct Progress {
     /// The cordon could not keep it away, so it is only told.
     pub has_returned: bool,
+    /// Another drain tells the pod and signals it.
+    pub is_silent: bool,
     pub last_sent: Option<Timestamp>,
     first_seen: Timestamp,
+    /// When its last moment was first seen to have come. A new schedule can put that in the past.
+    overdue_since: Option<Timestamp>,
     in_flight: u8,
     forcing: bool,
     /// What its annotations say.
@@ -83,6 +87,12 @@ impl Progress {
         }
     }
 
+    pub fn observe(&mut self, schedule: &Schedule, now: Timestamp) {
+        self.overdue_since = schedule
+            .is_overdue(now)
+            .then(|| self.overdue_since.unwrap_or(now));
+    }
+
     /// When the pod's grace began, and when it runs out, if it is going.
     fn going(&self, pod: &Pod) -> Option<(Timestamp, Timestamp)> {
         let start = pod.deleted_at.or(self.granted.map(|(at, _)| at));
@@ -103,14 +113,14 @@ impl Progress {
 
     /// A pod that has ended is asked to go like any other, but is not worth insisting on.
     pub fn is_done_with(&self, pod: &Pod) -> bool {
-        pod.finished && (self.declined || self.granted.is_some())
+        pod.finished && self.declined && self.going(pod).is_none()
     }
 
     /// When the pod gets its SIGTERM, at the latest that is known.
     pub fn stops_at(&self, pod: &Pod, schedule: &Schedule) -> Option<Timestamp> {
         match (self.going(pod), schedule.cutoff) {
             (Some((start, _)), _) => Some(start),
-            (_, cutoff) if self.has_returned => cutoff.map(|cutoff| cutoff.deadline),
+            _ if self.has_returned => schedule.node_lasts_until,
             (_, Some(cutoff)) if self.refused => Some(cutoff.force_at.max(schedule.evict_at)),
             _ => (!schedule.waits_without_end).then_some(schedule.evict_at),
         }
@@ -132,7 +142,9 @@ impl Progress {
                 grace: schedule.grace(now),
             });
         }
-        let news = self.news(pod, order, schedule, now);
+        let news = self
+            .news(pod, order, schedule, now)
+            .filter(|_| !self.is_silent);
         let stop = self
             .stop(pod, order, schedule, now)
             .filter(|_| !self.has_returned);
@@ -254,7 +266,7 @@ impl Progress {
         now: Timestamp,
     ) -> Vec<Local> {
         let mut steps = Vec::new();
-        let asks = pod.signal.is_some() && pod.deleted_by.is_none();
+        let asks = pod.signal.is_some() && pod.deleted_by.is_none() && !self.is_silent;
         if self.has_returned {
             // Signalled any sooner, it would end, and so would each replacement in turn.
             let last_moment = schedule.cutoff.map(|cutoff| cutoff.force_at);
@@ -270,7 +282,7 @@ impl Progress {
         if asks && told && now >= schedule.warn_at {
             steps.push(Local::Warn(schedule.evict_at));
         }
-        let (Some(cutoff), Some(deadline)) = (schedule.cutoff, order.deadline) else {
+        let (Some(cutoff), Some(known_since)) = (schedule.cutoff, self.overdue_since) else {
             return steps;
         };
         let wait = if self.unreachable {
@@ -278,8 +290,7 @@ impl Progress {
         } else {
             ANSWER_WAIT
         };
-        let known_since = deadline.since.max(order.started);
-        let terminate_at = cutoff.force_at.max(known_since) + wait;
+        let terminate_at = known_since + wait;
         if self.going(pod).is_none()
             && now >= terminate_at.min(cutoff.end.max(known_since + SECOND))
         {

@@ -195,6 +195,12 @@ impl Root {
             .open(path)
     }
 
+    /// Whether a process holds the lock of such a file.
+    pub fn is_locked(&self, path: impl AsRef<Path>) -> bool {
+        let file = File::open(self.path(path));
+        file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock)))
+    }
+
     /// Makes `path` a link to `target` atomically, and says whether it changed.
     pub fn symlink(&self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<bool> {
         let (path, target) = (self.entry(path), target.as_ref());

@@ -1,14 +1,18 @@
 //! The Node annotation `gpu-node-agent/settings`, the last layer. Whoever may patch a Node
 //! can write it, so it can only turn things down. Pure.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::health::{Code, Health};
-use super::{Layer, Settings, xid_classes};
+use super::layer::REMEDY;
+use super::{Layer, Settings, reasons, xid_classes};
 use crate::host::state::Stored;
 use crate::text;
 
 const ORIGIN: &str = "the Node annotation gpu-node-agent/settings";
+const EXAMPLE: &str = "write TOML with straight quotes, as in health.action = \"notify\". What it turned down before stays so";
 const SIZE_LIMIT: usize = 16 << 10;
 const PROBLEM_LIMIT: usize = 8;
 
@@ -18,7 +22,7 @@ const PROBLEM_LIMIT: usize = 8;
 pub struct NodeSettings {
     /// The UID of the last Node that had the annotation.
     node: String,
-    /// The valid keys, as TOML.
+    /// The valid keys, as TOML. It is as typed where that had no mistake.
     accepted: String,
     problems: Vec<String>,
 }
@@ -37,27 +41,62 @@ impl NodeSettings {
             }
             return;
         };
-        let mut layer = Layer::default();
-        self.problems = if annotation.len() > SIZE_LIMIT {
-            vec![format!(
-                "{ORIGIN} is larger than {SIZE_LIMIT} bytes; shorten it"
-            )]
-        } else {
-            let text = text::tidy(annotation.as_bytes());
-            layer = Layer::salvage(&text);
-            match Layer::parse(ORIGIN, 1, &text) {
-                Ok(layer) => layer.unknown_names().into(),
-                Err(error) => vec![error.to_string()],
+        let (text, problems) = match annotation.len() > SIZE_LIMIT {
+            true => (
+                String::new(),
+                vec![format!(
+                    "{ORIGIN} is larger than {SIZE_LIMIT} bytes; shorten it"
+                )],
+            ),
+            false => {
+                let text = text::tidy(annotation.as_bytes());
+                let parsed = Layer::parse(ORIGIN, 1, &text);
+                (
+                    text,
+                    parsed.map_or_else(
+                        |error| vec![error.to_string().replace(REMEDY, EXAMPLE)],
+                        |layer| layer.unknown_names().into(),
+                    ),
+                )
             }
         };
-        self.problems.truncate(PROBLEM_LIMIT);
-        // A slip in an edit must not turn back up what was turned down.
-        if !self.problems.is_empty() {
-            let mut earlier = Layer::salvage(&self.accepted);
-            earlier.merge(&layer);
-            layer = earlier;
+        let mut layer = Layer::salvage(&text);
+        let wish = layer.clone().settings().unwrap_or_default();
+        let may_set = |key: &str| lower_key(key, &mut wish.clone(), &wish);
+        let misplaced = layer.keys().into_iter().filter(|key| !may_set(key));
+        let misplaced = misplaced.map(|key| refusal(&key));
+        self.problems = problems
+            .into_iter()
+            .chain(misplaced)
+            .take(PROBLEM_LIMIT)
+            .collect();
+        self.node = node.into();
+        if self.problems.is_empty() {
+            self.accepted = text.trim_end().into();
+            return;
         }
-        (self.node, self.accepted) = (node.into(), layer.to_string());
+        // A slip in an edit must not turn back up what was turned down.
+        let mut kept = Layer::salvage(&self.accepted);
+        let ignored =
+            [&kept, &layer].map(|it| it.clone().settings().unwrap_or_default().health.ignore);
+        let ignored = ignored
+            .concat()
+            .into_iter()
+            .filter(|reason| reasons::nearest(reason) == *reason);
+        let ignored = Vec::from_iter(BTreeSet::from_iter(ignored));
+        let (kept_keys, kept_values) = (kept.keys(), kept.clone().settings().unwrap_or_default());
+        let raises = |key: &str| {
+            kept_keys.iter().any(|it| it == key) && !lower_key(key, &mut kept_values.clone(), &wish)
+        };
+        layer.retain(|key| key != "health.ignore" && may_set(key) && !raises(key));
+        kept.merge(&layer);
+        if !ignored.is_empty() {
+            kept.merge(&Layer::salvage(&format!(
+                "health.ignore = {}",
+                toml::Value::from(ignored)
+            )));
+        }
+        self.accepted = kept.to_string();
     }
 
     /// What to write to the Node with this UID, if it is a new one that lacks the annotation.
@@ -71,11 +110,15 @@ impl NodeSettings {
         let keys = layer.keys().into_iter();
         let wish = layer.settings().unwrap_or_default();
         let (set, refused): (_, Vec<_>) = keys.partition(|key| lower_key(key, settings, &wish));
-        let refused = refused.iter().take(PROBLEM_LIMIT).map(|key| {
-            format!("{ORIGIN} can only turn things down, so its `{key}` is ignored; set that in a file or in user data")
-        });
+        let refused = refused.iter().take(PROBLEM_LIMIT).map(|key| refusal(key));
         (set, self.problems.iter().cloned().chain(refused).collect())
     }
+}
+
+fn refusal(key: &str) -> String {
+    format!(
+        "{ORIGIN} can only lower what [health] and [notices] lead to, so its `{key}` is ignored; set that in a file or in user data"
+    )
 }
 
 /// Sets one key as `wish` has it, and says whether that is allowed.
@@ -164,6 +207,8 @@ mod tests {
             "health.action = notify",
             "health.action = 'notfy'",
             "health.acton = 'notify'",
+            "drain.dry_run = true",
+            "health.action = 'cordon'\nx = 1",
             &long,
         ] {
             let (settings, problems) = after(&[NOTIFY, ("first", Some(slip))]);
@@ -173,6 +218,17 @@ mod tests {
                 "{problems:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_misspelt_reason_leaves_those_that_were_ignored() {
+        let ignore = |reason| format!("health.ignore = ['{reason}']");
+        let (good, bad) = (ignore("GpuLost"), ignore("GpuLots"));
+        let (settings, problems) = after(&[("first", Some(&good)), ("first", Some(&bad))]);
+        assert_eq!(
+            (settings.health.ignore, problems.len()),
+            (vec!["GpuLost".into()], 1)
+        );
     }
 
     #[test]

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::Value as Json;
 
-use super::{Files, LastGood, Layer, NodeSettings, Settings, USER_DATA_FILE};
+use super::{DROP_INS, Files, LastGood, Layer, NodeSettings, Settings, USER_DATA_FILE};
 
 #[derive(Clone, Debug, Default)]
 pub struct Effective {
     pub settings: Settings,
     /// What is wrong with each file that has a bad value.
     pub bad_files: Vec<String>,
-    /// What the Node's annotation asks for in vain.
+    /// What the Node's annotation, or an edit with a misspelt name, asks for in vain.
     pub refused: Vec<String>,
     pub unknown_names: Vec<String>,
     sources: BTreeMap<String, String>,
@@ -32,13 +32,33 @@ impl Effective {
         let mut effective = Self::default();
         let mut merged = Layer::default();
         let mut earlier = std::mem::take(&mut last_good.0);
-        for (path, text) in &files.0 {
+        // While their folder cannot be listed, the drop-ins are as they were.
+        let files = files.0.iter().flat_map(|file| {
+            let unlisted = earlier
+                .iter()
+                .filter(|(path, _)| file.0 == DROP_INS && path.starts_with(DROP_INS));
+            unlisted
+                .map(|(path, text)| (path.clone(), Ok(text.clone())))
+                .chain([file.clone()])
+        });
+        for (path, text) in &Vec::from_iter(files) {
             let parsed = text.clone().and_then(|text| {
                 let layer = Layer::parse(path, 1, &text).map_err(|error| error.to_string())?;
                 Ok((layer, text))
             });
             let (layer, good) = match parsed {
-                Ok((layer, text)) => (layer, Some(text)),
+                Ok((layer, text)) => match earlier
+                    .remove(path)
+                    .filter(|good| has_new_slip(&layer, good))
+                {
+                    None => (layer, Some(text)),
+                    Some(good) => {
+                        effective.refused.extend_from_slice(layer.unknown_names());
+                        let mut kept = Layer::salvage(&good);
+                        kept.merge(&Layer::salvage(&text));
+                        (kept, Some(good))
+                    }
+                },
                 Err(problem) => {
                     effective.bad_files.push(problem);
                     let good = earlier.remove(path);
@@ -62,7 +82,7 @@ impl Effective {
         }
         let (lowered, refused) = node.turn_down(&mut effective.settings);
         effective.credit(lowered, "Node annotation");
-        effective.refused = refused;
+        effective.refused.extend(refused);
         effective
     }
 
@@ -118,6 +138,12 @@ impl Effective {
     }
 }
 
+/// Whether an edit has misspelt a name. Taken at its word, it would drop what that name had set.
+fn has_new_slip(edited: &Layer, good: &str) -> bool {
+    let known_before = Layer::parse("", 1, good).map_or(0, |layer| layer.unknown_names().len());
+    edited.unknown_names().len() > known_before
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -134,6 +160,7 @@ mod tests {
         with("health.action = 'notify'", &mut last_good);
         for bad in [
             "health.action = 'notfy'",
+            "health.acton = 'notify'",
             "[health",
             "health.action = 'drain'\ndrain = 5",
         ] {
@@ -142,6 +169,21 @@ mod tests {
             assert!(effective.problems()[0].starts_with("a.toml, line"));
         }
         assert_eq!(with("", &mut last_good).settings, Settings::default());
+    }
+
+    #[test]
+    fn drop_ins_outlast_a_folder_that_cannot_be_listed() {
+        let mut last_good = LastGood::default();
+        let listed = (
+            format!("{DROP_INS}/a.toml"),
+            Ok("health.action = 'notify'".into()),
+        );
+        let unlisted = (DROP_INS.to_owned(), Err("input/output error".into()));
+        for file in [listed, unlisted.clone(), unlisted] {
+            let effective =
+                Effective::of(&Files(vec![file]), &mut last_good, &NodeSettings::default());
+            assert_eq!(effective.settings.health.action, HealthAction::Notify);
+        }
     }
 
     #[test]

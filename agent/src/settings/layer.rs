@@ -13,6 +13,8 @@ use super::{Settings, reasons};
 use crate::error::invalid;
 use crate::merge::merge_toml;
 
+pub(super) const REMEDY: &str = "correct the setting or remove it";
+
 #[derive(Clone, Default)]
 pub struct Layer {
     table: Table,
@@ -35,8 +37,8 @@ impl Layer {
         let refuse = |error: toml::de::Error| {
             let place = place(error.span().map_or(0, |span| span.start));
             invalid!(
-                "{place}: {}; correct the setting or remove it",
-                without_addresses(error.message().trim_end())
+                "{place}: {}; {REMEDY}",
+                in_plain_words(&without_addresses(error.message().trim_end()))
             )
         };
         let document = DeTable::parse(text).map_err(refuse)?;
@@ -56,8 +58,9 @@ impl Layer {
             .map_err(refuse)?;
 
         let unknown_keys = ignored.iter().map(|key| {
-            let hint = nearest_key(key).map_or("remove it".into(), |known| {
-                format!("did you mean `{known}`?")
+            let hint = nearest_key(key).map_or("remove it".into(), |known| match known == *key {
+                true => "drop the quotes around it".into(),
+                false => format!("did you mean `{known}`?"),
             });
             format!(
                 "{}: unknown setting {}; {hint}",
@@ -81,21 +84,31 @@ impl Layer {
 
     /// Those keys of a faulty source that are known, and valid each by itself.
     pub(super) fn salvage(text: &str) -> Self {
-        let mut sound = Self::default();
-        for (path, value) in leaves(&text.parse().unwrap_or_default()) {
-            let nest =
-                |inner, name: &String| Value::Table(Table::from_iter([(name.clone(), inner)]));
-            let Value::Table(alone) = path.iter().rev().fold(value, nest) else {
-                continue;
-            };
+        Self::of_leaves(&text.parse().unwrap_or_default(), |_, alone| {
             let mut known = true;
             let read: Result<Settings, _> =
                 serde_ignored::deserialize(alone.clone(), |_| known = false);
-            if read.is_ok() && known {
-                merge_toml(&mut sound.table, &alone);
+            read.is_ok() && known
+        })
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        *self = Self::of_leaves(&self.table, |key, _| keep(key));
+    }
+
+    /// `keep` gets each key, and a table with that key alone.
+    fn of_leaves(table: &Table, keep: impl Fn(&str, &Table) -> bool) -> Self {
+        let mut kept = Self::default();
+        for (path, value) in leaves(table) {
+            let nest =
+                |inner, name: &String| Value::Table(Table::from_iter([(name.clone(), inner)]));
+            if let Value::Table(alone) = path.iter().rev().fold(value, nest)
+                && keep(&path.join("."), &alone)
+            {
+                merge_toml(&mut kept.table, &alone);
             }
         }
-        sound
+        kept
     }
 
     /// The keys that it sets, such as `drain.max_seconds` and `health.xids.79`.
@@ -141,6 +154,20 @@ fn leaves(table: &Table) -> Vec<(Vec<String>, Value)> {
         found.extend(below.into_iter().map(prefixed));
     }
     found
+}
+
+/// The parser speaks of Rust's types, and takes a bare word such as `notify` for a misspelt `nan`.
+fn in_plain_words(message: &str) -> String {
+    let is_bare_word = ["`nan`", "`inf`", "`true`", "`false`"]
+        .iter()
+        .any(|word| message.ends_with(&format!("expected {word}")));
+    match message.split_once("expected struct ") {
+        Some((seen, _)) => format!("{seen}expected a table"),
+        None if is_bare_word => "string values must be quoted".into(),
+        None => message
+            .replace("expected i64", "expected a whole number")
+            .replace("expected u32", "expected a whole number"),
+    }
 }
 
 /// A webhook's address is a secret, under whichever key and in whatever shape it was typed.

@@ -91,7 +91,8 @@ mod tests {
     #[test]
     fn the_reference_gives_every_key_with_its_default() {
         let reference = include_str!("../../../docs/settings.md");
-        let (keys, _) = reference.split_once("## Environment").unwrap();
+        let (_, keys) = reference.split_once("## Keys").unwrap();
+        let (keys, _) = keys.split_once("## Environment").unwrap();
         let documented: BTreeMap<String, String> = keys
             .lines()
             .filter_map(|line| {

@@ -89,6 +89,15 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
             "watching for notices and GPU faults"
         );
 
+        if dry_run.is_some()
+            && self.is_resident
+            && !machine.settings().lifecycle.launch_hooks.is_empty()
+        {
+            tracing::warn!(
+                "a dry run completes no launch hook, so a launch that waits for one will time out"
+            );
+        }
+
         let decide = self.decide(machine, news, receiver, out, &reporter, pulse);
         let hardware = sources::hardware::watch(
             host,

@@ -58,6 +58,10 @@ pub async fn run(root: &Root, dry_run: bool) -> Result<()> {
     daemon.run(Containers::new(root), stop).await
 }
 
+pub fn is_running(root: &Root) -> bool {
+    root.is_locked(LOCK)
+}
+
 /// Two daemons would signal every pod twice. A lock that cannot be made stops nothing.
 async fn lock(root: &Root) -> Result<Option<File>> {
     for _ in 0..LOCK_TRIES {

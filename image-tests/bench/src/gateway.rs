@@ -27,7 +27,8 @@ pub struct Request {
 
 impl Request {
     pub fn is_write(&self) -> bool {
-        self.method != "GET"
+        // A review only asks who the caller is.
+        self.method != "GET" && !self.path.ends_with("/selfsubjectreviews")
     }
 
     pub fn is_eviction(&self) -> bool {

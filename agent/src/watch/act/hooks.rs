@@ -124,14 +124,19 @@ async fn try_to_complete(cloud: &impl Cloud, hook: &str, completion: Completion)
 /// Tells the machine what holds the instance, and keeps our hooks from expiring.
 async fn keep_alive(cloud: &impl Cloud, names: &[String], inbox: &Inbox) {
     let answer = async |answer| inbox.send(Event::Hook(answer)).await;
+    // Without the group's name there can be no heartbeat either.
+    let out_of_reach = async || {
+        answer(HookAnswer::LookupDenied).await;
+        answer(HookAnswer::Refused).await;
+    };
     let mut retrier = Retrier::new("look up the lifecycle hooks", Pace::Steady);
     let (member, hooks) = loop {
         match look_up(cloud).await {
             Ok(Some(found)) => break found,
-            Ok(None) => return answer(HookAnswer::LookupDenied).await,
+            Ok(None) => return out_of_reach().await,
             Err(error) => {
                 if is_lasting(&error) {
-                    answer(HookAnswer::LookupDenied).await;
+                    out_of_reach().await;
                 }
                 if is_lasting(&error) && names.is_empty() {
                     return tracing::warn!(
@@ -164,21 +169,13 @@ async fn keep_alive(cloud: &impl Cloud, names: &[String], inbox: &Inbox) {
     let interval = (timeout / 4).clamp(SHORTEST_HEARTBEAT_INTERVAL, LONGEST_HEARTBEAT_INTERVAL);
     let mut retrier = Retrier::new("keep a lifecycle hook alive", Pace::Steady);
     while !names.is_empty() {
-        let results = join_all(names.iter().map(|hook| cloud.heartbeat(&member, hook))).await;
-        let was_renewed = results.iter().any(Result::is_ok);
-        let mut errors = results.into_iter().filter_map(Result::err);
-        match errors.find(|error| !api_error(error).is_some_and(is_not_waiting)) {
-            None => {
+        match heartbeat(cloud, &member, &names, found.is_some()).await {
+            Ok(outcome) => {
                 retrier.succeeded();
-                answer(if was_renewed {
-                    HookAnswer::Renewed
-                } else {
-                    HookAnswer::NotWaiting
-                })
-                .await;
+                answer(outcome).await;
                 sleep(interval).await;
             }
-            Some(error) => {
+            Err(error) => {
                 if api_error(&error).is_some_and(ApiError::is_definite) {
                     answer(HookAnswer::Refused).await;
                 }
@@ -186,6 +183,36 @@ async fn keep_alive(cloud: &impl Cloud, names: &[String], inbox: &Inbox) {
             }
         }
     }
+}
+
+async fn heartbeat(
+    cloud: &impl Cloud,
+    member: &Membership,
+    names: &[&String],
+    are_known: bool,
+) -> Result<HookAnswer> {
+    // An instance that waits, but not for a hook of this name, shows that there is no such hook.
+    let is_waiting = |member: Membership| member.state.ends_with("Terminating:Wait");
+    let should_wait = !are_known
+        && cloud
+            .membership()
+            .await
+            .ok()
+            .flatten()
+            .is_some_and(is_waiting);
+    let mut outcome = if should_wait {
+        HookAnswer::Refused
+    } else {
+        HookAnswer::NotWaiting
+    };
+    for result in join_all(names.iter().map(|hook| cloud.heartbeat(member, hook))).await {
+        match result {
+            Ok(()) => outcome = HookAnswer::Renewed,
+            Err(error) if api_error(&error).is_some_and(is_not_waiting) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(outcome)
 }
 
 /// The hooks are `None` if the role may not read them, which need not stop the heartbeats.

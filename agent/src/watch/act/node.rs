@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::events::{EventQueue, EventReason};
 use crate::cluster::{Balancers, Cluster, ClusterError, Cordon, CordonChange, NodeView};
@@ -91,96 +91,73 @@ impl Writer<'_> {
         is_shown: impl Fn(&T, &NodeView) -> bool,
         write: impl AsyncFn(&T) -> Result<(), ClusterError>,
     ) {
-        let mut outage = Outage::new(task);
-        let is_draining = |intent: &Intent| {
-            intent
-                .node
-                .cordon
-                .place
-                .iter()
-                .any(|(_, it)| *it == Balancers::Exclude)
-        };
-        let is_cordoning = |intent: &Intent| !intent.node.cordon.place.is_empty();
-        let (mut intents, mut nodes) = (self.intent.subscribe(), self.node.subscribe());
+        let (mut intents, mut outage) = (self.intent.subscribe(), Outage::new(task));
+        let wanted = |intent: &Intent| (part(&intent.node).clone(), Urgency::of(intent));
         loop {
-            let (wish, was_cordoning, was_draining) = {
-                let intent = intents.borrow_and_update();
-                (
-                    part(&intent.node).clone(),
-                    is_cordoning(&intent),
-                    is_draining(&intent),
-                )
-            };
-            let is_outdated = |intent: &Intent| {
-                (
-                    part(&intent.node),
-                    is_cordoning(intent),
-                    is_draining(intent),
-                ) != (&wish, was_cordoning, was_draining)
-            };
-            let pace = if was_draining {
+            let current = wanted(&intents.borrow());
+            let (wish, urgency) = (&current.0, current.1);
+            let pace = if urgency == Urgency::Drain {
                 Pace::Urgent
             } else {
                 Pace::Steady
             };
             let (mut retries, mut rewrites) = (pace.waits(), Pace::Relaxed.waits());
-            // What we last saw may be stale, so a new wish is always tried. A cordon does not even
-            // wait to see that there is a Node.
-            let mut due = Some(Due::Now).filter(|_| wish != T::default());
-            let (mut written, mut rested) = (Instant::now(), Instant::now());
+            let mut written = Instant::now();
+            // What we last saw may be stale, so a new wish is always tried.
+            let mut due = if *wish == T::default() {
+                Due::Never
+            } else {
+                Due::After(Duration::ZERO)
+            };
             loop {
-                let is_due = async {
-                    match due {
-                        None => std::future::pending().await,
-                        Some(Due::Now) => {
-                            drop(nodes.wait_for(|node| node.is_some() || was_cordoning).await)
-                        }
-                        Some(Due::Retry(wait)) if nodes.borrow().is_some() => sleep(wait).await,
-                        Some(Due::Retry(wait)) => {
-                            let _ = timeout(wait, nodes.wait_for(Option::is_some)).await;
-                            let _ = nodes.wait_for(|node| node.is_some() || was_cordoning).await;
-                        }
-                        Some(Due::OnDrift) => loop {
-                            let _ = nodes.changed().await;
-                            sleep_until(rested).await;
-                            if nodes
-                                .borrow_and_update()
-                                .as_ref()
-                                .is_some_and(|node| !is_shown(&wish, node))
-                            {
-                                break;
-                            }
-                        },
-                    }
-                };
                 tokio::select! {
                     biased;
-                    _ = intents.wait_for(is_outdated) => break,
-                    () = is_due => {}
+                    _ = intents.wait_for(|intent| wanted(intent) != current) => break,
+                    () = self.wait(due, urgency, |node| !is_shown(wish, node)) => {}
                 }
                 // A request is given up only for a new cordon, or its log entry would be lost.
                 let result = tokio::select! {
                     biased;
-                    _ = intents.wait_for(is_cordoning), if !was_cordoning => break,
-                    result = write(&wish) => result,
+                    _ = intents.wait_for(|it| Urgency::of(it) != Urgency::None), if urgency == Urgency::None => break,
+                    result = write(wish) => result,
                 };
-                match result {
+                due = match result {
                     Ok(()) => {
                         outage.succeeded();
                         if written.elapsed() > PEACE {
                             rewrites = Pace::Relaxed.waits();
                         }
                         (written, retries) = (Instant::now(), pace.waits());
-                        rested = written + rewrites.next().unwrap_or_default();
-                        due = Some(Due::OnDrift);
+                        Due::OnDrift(rewrites.next().unwrap_or_default())
                     }
                     Err(error) => {
                         if error.code() != Some(404) {
                             outage.failed(error);
                         }
-                        due = Some(Due::Retry(retries.next().unwrap_or_default()));
+                        Due::After(retries.next().unwrap_or_default())
                     }
-                }
+                };
+            }
+        }
+    }
+
+    async fn wait(&self, due: Due, urgency: Urgency, has_drifted: impl Fn(&NodeView) -> bool) {
+        let mut nodes = self.node.subscribe();
+        let exists = nodes.borrow().is_some();
+        match due {
+            Due::Never => std::future::pending().await,
+            // Only a cordon is tried before the Node has been seen.
+            Due::After(_) if !exists && urgency == Urgency::None => {
+                drop(nodes.wait_for(Option::is_some).await)
+            }
+            Due::After(Duration::ZERO) => {}
+            Due::After(wait) if exists => sleep(wait).await,
+            Due::After(wait) => drop(timeout(wait, nodes.wait_for(Option::is_some)).await),
+            Due::OnDrift(rest) => {
+                sleep(rest).await;
+                let _ = nodes
+                    .wait_for(|node| node.as_ref().is_some_and(&has_drifted))
+                    .await;
             }
         }
     }
@@ -189,10 +166,32 @@ impl Writer<'_> {
 /// When a part is next written.
 #[derive(Clone, Copy)]
 enum Due {
-    Now,
-    Retry(Duration),
-    /// Once the Node is seen without it.
-    OnDrift,
+    Never,
+    After(Duration),
+    /// Once the Node is seen without it, but not before this rest is over.
+    OnDrift(Duration),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    None,
+    Cordon,
+    Drain,
+}
+
+impl Urgency {
+    fn of(intent: &Intent) -> Self {
+        let each = intent
+            .node
+            .cordon
+            .place
+            .iter()
+            .map(|(_, balancers)| match balancers {
+                Balancers::Keep => Self::Cordon,
+                Balancers::Exclude => Self::Drain,
+            });
+        each.max().unwrap_or(Self::None)
+    }
 }
 
 fn announce(before: &Cordon, change: &CordonChange, events: &EventQueue) {

@@ -41,6 +41,7 @@ impl Machine {
                 progress: self.drain.clone(),
             }),
             settings_problems: self.settings.problems(),
+            dry_run: false,
         }
     }
 

@@ -31,6 +31,9 @@ pub struct Record {
     /// Whether the settings have kept it from draining the node.
     #[serde(default)]
     spared: bool,
+    /// Whether the metadata service has never told of it.
+    #[serde(default)]
+    only_relayed: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -239,6 +242,7 @@ impl Notices {
                         notice: notice.clone(),
                         due_since: None,
                         spared: false,
+                        only_relayed: true,
                     });
                     changes.push(News::Noticed(notice));
                 }
@@ -248,8 +252,10 @@ impl Notices {
             notice,
             due_since,
             spared,
+            only_relayed,
         } in &mut records
         {
+            *only_relayed &= !self.feeds.values().flatten().any(|told| told.is(notice));
             // A drain that a change of the settings calls for starts now.
             let drains = notice.kind.action(&settings.notices) == Action::Drain;
             if std::mem::replace(spared, !drains) && drains {
@@ -308,7 +314,11 @@ impl Notices {
     /// Whether a record that no source reports still stands.
     fn outlasts_silence(
         &self,
-        Record { notice, .. }: &Record,
+        Record {
+            notice,
+            only_relayed,
+            ..
+        }: &Record,
         settings: &Settings,
         now: Timestamp,
     ) -> bool {
@@ -316,8 +326,11 @@ impl Notices {
             && notice
                 .deadline
                 .is_some_and(|deadline| now < deadline + SPOT_LINGERS);
-        notice.kind.action(&settings.notices) != Action::Ignore
-            && (lingers || !self.is_complete(settings))
+        let may_stand = match only_relayed {
+            true => settings.notices.relayed && !self.is_complete(settings),
+            false => lingers || !self.is_complete(settings),
+        };
+        may_stand && notice.kind.action(&settings.notices) != Action::Ignore
     }
 }
 

@@ -45,6 +45,7 @@ pub struct ScaleIn {
     /// The hook's timer started no sooner than this.
     renewed: Option<Timestamp>,
     was_held: bool,
+    was_refused: bool,
 }
 
 impl ScaleIn {
@@ -64,8 +65,9 @@ impl ScaleIn {
                 self.hooks.get_or_insert_default().ours = None
             }
             HookAnswer::NotWaiting => self.renewed = Some(now),
-            HookAnswer::Refused => {}
+            HookAnswer::Refused => self.was_refused = true,
         }
+        self.was_refused &= answer != HookAnswer::Renewed;
         match self.hooks? {
             GroupHooks {
                 ours: Some(limits), ..
@@ -83,7 +85,7 @@ impl ScaleIn {
     }
 
     /// What limits holds where no hook of ours grants the deadline. A hook that the
-    /// settings name is taken to exist until the group says otherwise.
+    /// settings name is taken to hold the instance until the group says otherwise.
     pub fn hold_limit(
         &self,
         names_a_hook: bool,
@@ -98,7 +100,7 @@ impl ScaleIn {
                     since,
                 })
             }),
-            None if names_a_hook => None,
+            None if names_a_hook && !self.was_refused => None,
             None if self.lookup_denied => Some(HoldLimit::Until(since)),
             None => Some(HoldLimit::Until(asking_since.max(since) + ASKING_TIME)),
         }

@@ -21,6 +21,8 @@ pub struct Snapshot {
     /// The settings that were asked for and do not hold.
     #[serde(default)]
     pub settings_problems: Vec<String>,
+    #[serde(default)]
+    pub dry_run: bool,
 }
 
 impl Snapshot {
@@ -33,6 +35,7 @@ impl Snapshot {
             summary: "Dry run; the journal has what would be done".into(),
             notices: Vec::new(),
             drain: None,
+            dry_run: true,
             ..self
         }
     }

@@ -321,6 +321,23 @@ fn relayed_maintenance_is_over_when_the_metadata_service_no_longer_expects_it() 
 }
 
 #[test]
+fn a_spot_notice_that_was_only_relayed_can_be_called_off() {
+    let off = Files(vec![(
+        "a.toml".into(),
+        Ok("notices.relayed = false".into()),
+    )]);
+    for event in [Event::Settings(off), Event::Node(NodeView::default())] {
+        let mut machine = quiet(Memory::default(), 0);
+        assert!(
+            after(&mut machine, relay(spot(9000), 1), 1)
+                .order()
+                .is_some()
+        );
+        assert_eq!(after(&mut machine, event, 2).order(), None);
+    }
+}
+
+#[test]
 fn an_earlier_drains_progress_does_not_count_for_this_one() {
     let mut machine = quiet(Memory::default(), 0);
     machine.step(target(Target::Terminated), at(10));

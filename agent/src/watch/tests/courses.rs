@@ -214,6 +214,10 @@ async fn a_scale_in_promises_only_the_time_that_something_grants() {
         scale_in(OUR_HOOK, Some("leave"), Some("Throttling")).await,
         [Some(860); 2]
     );
+    assert_eq!(
+        scale_in(OUR_HOOK, Some("leave"), Some("AccessDenied")).await,
+        [Some(0), Some(860)]
+    );
     assert_eq!(scale_in(OUR_HOOK, None, None).await, [Some(0); 2]);
     assert_eq!(
         scale_in("", Some("theirs"), None).await,
@@ -244,4 +248,48 @@ async fn a_refused_heartbeat_shortens_the_drain_to_what_the_last_one_granted() {
             .as_secs(),
         35
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_whose_last_moment_moves_into_the_past_gets_one_sigterm() {
+    let mut node = running("", &["holder", "storage"]).await;
+    node.pods
+        .send_modify(|pods| pods.get_mut("storage").unwrap().serves_others = true);
+    node.spot_notice();
+    node.pass(95).await;
+    node.pods.send_modify(|pods| drop(pods.remove("holder")));
+    node.pass(5).await;
+    assert_eq!(node.count(Act::Stop("storage".into())), 1);
+
+    let mut node = running(OUR_HOOK, &["holder", "guarded"]).await;
+    node.aws_error.set(Some("Throttling"));
+    node.target.set(Target::Terminated);
+    node.pass(10).await;
+    node.aws_error.set(None);
+    node.pass(15).await;
+    assert_eq!(
+        ["holder", "guarded"].map(|pod| node.count(Act::Stop(pod.into()))),
+        [1, 1]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_replacement_of_a_pod_that_ended_on_its_signal_is_left_alone() {
+    let mut node = running("", &[]).await;
+    let add = |node: &Node, name: &str| {
+        node.pods.send_modify(|pods| pods.clear());
+        node.add_pod(name, 30);
+        node.pods.send_modify(|pods| {
+            let pod = pods.get_mut(name).unwrap();
+            (pod.tolerates_cordon, pod.controller) = (true, Some("Job/train".into()));
+        });
+    };
+    add(&node, "holder-1");
+    node.log_xid(79);
+    node.pass(5).await;
+    add(&node, "holder-2");
+    node.pass(5).await;
+    let signals =
+        ["holder-1", "holder-2"].map(|pod| node.count(Act::Signal(pod.into(), Signal::SIGUSR1)));
+    assert_eq!((signals, node.count(raised("Drained"))), ([1, 0], 1));
 }

@@ -2,6 +2,7 @@
 
 mod courses;
 mod rules;
+mod script;
 mod world;
 
 use std::ops::Deref;

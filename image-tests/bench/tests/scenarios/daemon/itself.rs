@@ -25,6 +25,8 @@ async fn the_daemon_leaves_the_node_as_it_should_be() -> Result<()> {
         a_storm_of_xids_crowds_out_no_grave_event,
         a_changed_kubeconfig_is_followed,
         lifting_is_tried_until_it_succeeds,
+        commands_by_hand_leave_a_notice_as_it_was_told,
+        lifting_the_cordon_calls_off_a_drain_by_hand,
     )
 }
 
@@ -288,4 +290,51 @@ async fn lifting_is_tried_until_it_succeeds(node: &Beside) -> Result<()> {
     let pod = wait_told(node, &holder, None).await?;
     ensure!(pod["metadata"]["annotations"][DEADLINE].is_null());
     Ok(())
+}
+
+async fn commands_by_hand_leave_a_notice_as_it_was_told(node: &Beside) -> Result<()> {
+    let holder = holder(node).await?;
+    let _daemon = watching(node).await?;
+    node.metadata.spot_notice(LONG_NOTICE);
+    let told = wait_told(node, &holder, Some("spot_interruption")).await?;
+    linger().await;
+    let file = node.read(NOTICE_FILE)?;
+
+    for command in [&["drain", "--timeout", "3"][..], &["uncordon"]] {
+        ensure!(node.run(command).await?.code == Some(1), "{command:?}");
+        let pod = node.bench.pods().get(&holder).await?;
+        ensure!(
+            json!(pod.metadata.annotations) == told["metadata"]["annotations"],
+            "{command:?}"
+        );
+        ensure!(
+            node.read(NOTICE_FILE)? == file && node.is_cordoned().await?,
+            "{command:?}"
+        );
+    }
+    Ok(())
+}
+
+async fn lifting_the_cordon_calls_off_a_drain_by_hand(node: &Beside) -> Result<()> {
+    let holder = holder(node).await?;
+    let _daemon = watching(node).await?;
+    node.run(&["drain", "--timeout", "1"]).await?;
+    ensure!(node.report("status").await?["phase"] == "cordoned");
+
+    let mut drain = node.start(&["drain"])?;
+    node.wait_status("the drain", |status| status["phase"] == "draining")
+        .await?;
+    node.patch(json!({"spec": {"unschedulable": null}})).await?;
+    let status = wait_for("the drain to end", async || {
+        drain.try_wait()?.context("it runs")
+    })
+    .await?;
+    ensure!(status.code() == Some(1), "it ended with {status}");
+    wait_told(node, &holder, None).await?;
+    node.wait_object("traffic again", |node| {
+        node["metadata"]["labels"][EXCLUDED].is_null()
+    })
+    .await?;
+    ensure!(node.report("status").await?["phase"] == "running");
+    ensure_running(node, &holder).await
 }
