@@ -22,3 +22,13 @@ pub fn release_startup_pages() {
         }
     }
 }
+
+/// Has all threads allocate from one heap. Ours are short-lived and seldom at work together,
+/// and each would otherwise keep the most that it ever needed.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this only sets one of the allocator's limits.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}

@@ -52,16 +52,46 @@ pub fn load<T: Stored>(root: &Root) -> Result<Option<T>> {
     serde_json::from_value(state).with_context(damaged)
 }
 
-/// Readable by root alone, since saved inputs can hold proxy passwords.
-pub fn save<T: Stored>(root: &Root, state: &T) -> Result<()> {
-    let content = serde_json::to_vec_pretty(&Envelope {
-        format: T::FORMAT,
-        state,
-    })?;
-    match T::FOLDER {
-        RUNTIME_FOLDER => root.write_unsynced(path::<T>(), content, 0o600),
-        _ => root.write(path::<T>(), content, 0o600).map(drop),
+/// A value as its file has it.
+pub struct Encoded {
+    path: String,
+    content: serde_json::Result<Vec<u8>>,
+    is_durable: bool,
+}
+
+pub fn encode<T: Stored>(state: &T) -> Encoded {
+    let (envelope, is_durable) = (
+        Envelope {
+            format: T::FORMAT,
+            state,
+        },
+        T::FOLDER != RUNTIME_FOLDER,
+    );
+    // What is kept in memory can list a thousand pods, and is written often.
+    let content = if is_durable {
+        serde_json::to_vec_pretty(&envelope)
+    } else {
+        serde_json::to_vec(&envelope)
+    };
+    Encoded {
+        path: path::<T>(),
+        content,
+        is_durable,
     }
+}
+
+impl Encoded {
+    /// Readable by root alone, since saved inputs can hold proxy passwords.
+    fn write(self, root: &Root) -> Result<()> {
+        match self.is_durable {
+            true => root.write(self.path, self.content?, 0o600).map(drop),
+            false => root.write_unsynced(self.path, self.content?, 0o600),
+        }
+    }
+}
+
+pub fn save<T: Stored>(root: &Root, state: &T) -> Result<()> {
+    encode(state).write(root)
 }
 
 pub fn remove<T: Stored>(root: &Root) -> Result<()> {
@@ -89,17 +119,17 @@ pub fn remember<T: Stored>(root: &Root, state: &T) {
 
 /// Saves each new value until it is on the disk, off the runtime's thread: the disk may be
 /// slow, full or gone. Nothing waits for it. `pick` gives `None` while nothing is to be saved.
-pub async fn mirror<V, T: Stored + Send + 'static>(
+pub async fn mirror<V>(
     root: &Root,
     mut values: watch::Receiver<V>,
-    mut pick: impl FnMut(&V) -> Option<T>,
+    mut pick: impl FnMut(&V) -> Option<Encoded>,
 ) {
     let mut retrier = Retrier::new("save state", Pace::Relaxed);
     loop {
         let value = pick(&values.borrow_and_update());
         if let Some(value) = value {
             let root = root.clone();
-            if let Ok(Err(error)) = spawn_blocking(move || save(&root, &value)).await {
+            if let Ok(Err(error)) = spawn_blocking(move || value.write(&root)).await {
                 retrier.failed(error).await;
                 continue;
             }

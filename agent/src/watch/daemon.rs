@@ -155,7 +155,7 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
         }));
         if self.is_resident {
             // Pods that were only recalled are on the disk already.
-            let listed = |pods: &PodList| pods.listed.map(|_| pods.clone());
+            let listed = |pods: &PodList| pods.listed.map(|_| state::encode(pods));
             tasks.extend([
                 task(
                     "waiting for service",
@@ -168,7 +168,7 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
                 ),
                 task(
                     "saving its status",
-                    state::mirror(root, out.snapshot.subscribe(), |it| Some(it.clone())),
+                    state::mirror(root, out.snapshot.subscribe(), |it| Some(state::encode(it))),
                 ),
                 task(
                     "serving metrics",

@@ -1,11 +1,12 @@
 //! The machine's memory on the disk. Nothing waits for a write.
 
+use futures::future::join_all;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::decide::{Memory, NoticeMemory, Start};
 use crate::health::memory::{self as of_boot, OfBoot};
-use crate::host::state::{self, Stored};
+use crate::host::state::{self, Encoded, encode};
 use crate::host::{Root, boot};
 use crate::settings::Files;
 
@@ -28,25 +29,26 @@ pub fn recall(root: &Root, dry_run: bool, now: Timestamp) -> Start {
 
 /// Keeps the files as the memory is. A file that would not change is not written.
 pub async fn keep(root: &Root, memory: &watch::Sender<Memory>) {
-    async fn part<T: Stored + Send + 'static>(
-        root: &Root,
-        memory: &watch::Sender<Memory>,
-        pick: impl Fn(&Memory) -> T,
-    ) {
-        state::mirror(root, memory.subscribe(), |memory| Some(pick(memory))).await
-    }
     let boot = boot::id(root);
-    tokio::join!(
-        part(root, memory, |it| it.notices.clone()),
-        part(root, memory, |it| OfBoot {
+    let findings = |it: &Memory| {
+        encode(&OfBoot {
             boot_id: boot.clone(),
-            value: it.findings.clone()
-        }),
-        part(root, memory, |it| OfBoot {
+            value: it.findings.clone(),
+        })
+    };
+    let xids = |it: &Memory| {
+        encode(&OfBoot {
             boot_id: boot.clone(),
-            value: it.xids.clone()
-        }),
-        part(root, memory, |it| it.last_good.clone()),
-        part(root, memory, |it| it.node_settings.clone()),
-    );
+            value: it.xids.clone(),
+        })
+    };
+    let parts: [&dyn Fn(&Memory) -> Encoded; _] = [
+        &|it| encode(&it.notices),
+        &findings,
+        &xids,
+        &|it| encode(&it.last_good),
+        &|it| encode(&it.node_settings),
+    ];
+    join_all(parts.map(|part| state::mirror(root, memory.subscribe(), move |it| Some(part(it)))))
+        .await;
 }

@@ -37,12 +37,27 @@ async fn node(bench: &Bench, binary: &Path, name: &str) -> Result<Beside> {
     Ok(node)
 }
 
-/// Starts the daemon, and waits until it has settled, at some point between two polls.
+/// Starts the daemon, and waits until it has settled.
 async fn settled(node: &Beside) -> Result<Child> {
     let watch = node.start(&["watch"])?;
     node.wait_condition("NoNotice", "").await?;
-    sleep(SETTLE + POLL.mul_f32(fastrand::f32())).await;
+    sleep(SETTLE).await;
     Ok(watch)
+}
+
+/// Waits for a point between two polls. The runs' points are spread evenly, since the median
+/// of a few random ones says more about the draw than about the agent.
+async fn between_polls(node: &Beside, run: usize, runs: usize) -> Result<()> {
+    let polls = || node.metadata.count("meta-data/spot/instance-action");
+    let before = polls();
+    let next = async {
+        while polls() == before {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(PATIENCE, next).await?;
+    sleep(POLL.mul_f32((run as f32 + 0.5) / runs as f32)).await;
+    Ok(())
 }
 
 pub async fn notice_to_cordon(bench: &Bench, binary: &Path) -> Result<Duration> {
@@ -60,6 +75,7 @@ pub async fn notice_to_cordon(bench: &Bench, binary: &Path) -> Result<Duration> 
         let cordons = bench.nodes().watch(&selector, &version.unwrap_or_default()).await?.try_filter(|event| {
             std::future::ready(matches!(event, WatchEvent::Modified(node) if json!(node.spec)["unschedulable"] == true))
         });
+        between_polls(&node, run, CORDONS).await?;
         let start = Instant::now();
         node.metadata.spot_notice(NOTICE);
         timeout(PATIENCE, cordons.boxed().try_next())
@@ -74,6 +90,7 @@ pub async fn notice_to_cordon(bench: &Bench, binary: &Path) -> Result<Duration> 
 async fn until_evicted(
     node: &Beside,
     pods: usize,
+    ready: impl Future<Output = Result<()>>,
     act: impl Future<Output = Result<()>>,
 ) -> Result<Duration> {
     let (api, on_node) = (node.bench.pods(), format!("spec.nodeName={}", node.name));
@@ -89,6 +106,7 @@ async fn until_evicted(
         )
         .await?
         .boxed();
+    ready.await?;
     let start = Instant::now();
     let observe = async {
         let mut deleted = std::collections::HashSet::new();
@@ -117,7 +135,7 @@ pub async fn drain(bench: &Bench, binary: &Path, pods: usize, runs: usize) -> Re
     let mut drains = Vec::new();
     for run in 0..runs {
         let node = node(bench, binary, &format!("drain-{pods}-{run}")).await?;
-        drains.push(drain_once(&node, pods).await?);
+        drains.push(drain_once(&node, pods, run, runs).await?);
     }
     Ok(Drain {
         agent: median(drains.iter().map(|drain| drain.agent)),
@@ -129,7 +147,7 @@ pub async fn drain(bench: &Bench, binary: &Path, pods: usize, runs: usize) -> Re
     })
 }
 
-async fn drain_once(node: &Beside, pods: usize) -> Result<Drain> {
+async fn drain_once(node: &Beside, pods: usize, run: usize, runs: usize) -> Result<Drain> {
     let bench = &node.bench;
     let names = || stream::iter(0..pods).map(|number| Ok(format!("pod-{number}")));
     let create =
@@ -144,7 +162,7 @@ async fn drain_once(node: &Beside, pods: usize) -> Result<Drain> {
             .await
             .map(drop)?)
     });
-    let server_alone = until_evicted(node, pods, evict).await?;
+    let server_alone = until_evicted(node, pods, async { Ok(()) }, evict).await?;
 
     create().await?;
     let watch = settled(node).await?;
@@ -152,7 +170,7 @@ async fn drain_once(node: &Beside, pods: usize) -> Result<Drain> {
         node.metadata.spot_notice(NOTICE);
         Ok(())
     };
-    let agent = until_evicted(node, pods, notice).await?;
+    let agent = until_evicted(node, pods, between_polls(node, run, runs), notice).await?;
     let peak_memory = usage::peak_memory(&watch)?;
     Ok(Drain {
         agent,
