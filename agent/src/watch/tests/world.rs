@@ -91,7 +91,12 @@ impl World {
             hooks: RefCell::default(),
             aws_error: Cell::default(),
             finding: RefCell::default(),
-            kernel_log: RefCell::default(),
+            // No kernel has logged nothing.
+            kernel_log: RefCell::new(vec![Record {
+                sequence: 0,
+                from_kernel: true,
+                text: "Linux version 6.12".into(),
+            }]),
             follower: RefCell::default(),
         }
     }
