@@ -22,23 +22,30 @@ pub struct Pod {
     pub name: String,
     /// The kind and name of its controller, which would replace it. A JobSet, for one,
     /// makes its pods' controllers anew, so a UID would not do.
+    #[serde(skip_serializing_if = "is_default")]
     pub controller: Option<String>,
     /// Without a controller, the `generateName` that its like would share.
+    #[serde(skip_serializing_if = "is_default")]
     pub name_prefix: Option<String>,
     /// DaemonSet and mirror pods belong to the node, and go with it.
     pub stays: bool,
+    #[serde(skip_serializing_if = "is_default")]
     pub tolerates_cordon: bool,
     /// It has a system priority, or hands its mounts on to other pods.
+    #[serde(skip_serializing_if = "is_default")]
     pub serves_others: bool,
     /// How many persistent volumes it uses.
+    #[serde(skip_serializing_if = "is_default")]
     pub volumes: usize,
     pub grace_seconds: u32,
     pub running: bool,
     pub finished: bool,
+    #[serde(skip_serializing_if = "is_default")]
     pub has_finalizers: bool,
     /// The time since which every container has exited at least once.
     pub exited_since: Option<Timestamp>,
     /// When the grace of a pod that is being deleted began, and when it runs out.
+    #[serde(skip_serializing_if = "is_default")]
     pub deleted_at: Option<Timestamp>,
     pub deleted_by: Option<Timestamp>,
     /// The user's two annotations, as typed.
@@ -46,8 +53,14 @@ pub struct Pod {
     pub signal: Option<String>,
     /// Whether it carries our own annotations, and what they say.
     pub told: bool,
+    #[serde(skip_serializing_if = "is_default")]
     pub told_of: Option<(String, Timestamp)>,
     pub sidecars: Vec<String>,
+}
+
+/// The stored list can have a thousand pods, and is written often.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Pod {

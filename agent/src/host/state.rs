@@ -60,23 +60,13 @@ pub struct Encoded {
 }
 
 pub fn encode<T: Stored>(state: &T) -> Encoded {
-    let (envelope, is_durable) = (
-        Envelope {
-            format: T::FORMAT,
-            state,
-        },
-        T::FOLDER != RUNTIME_FOLDER,
-    );
-    // What is kept in memory can list a thousand pods, and is written often.
-    let content = if is_durable {
-        serde_json::to_vec_pretty(&envelope)
-    } else {
-        serde_json::to_vec(&envelope)
-    };
     Encoded {
         path: path::<T>(),
-        content,
-        is_durable,
+        content: serde_json::to_vec_pretty(&Envelope {
+            format: T::FORMAT,
+            state,
+        }),
+        is_durable: T::FOLDER != RUNTIME_FOLDER,
     }
 }
 
