@@ -39,9 +39,14 @@ async fn the_built_image_joins_behind_a_proxy_reboots_and_drains() -> Result<()>
     factory.configure_sso()?;
     factory.sign_in()?;
     let image = format!("{REGISTRY}/trainer:1");
+    // A fast machine would be done before the first keys expire.
+    let outlast = format!(
+        "#!/bin/sh\nsleep {}\n",
+        super::factory::SSO_KEY_LIFE.as_secs() + 1
+    );
     let variables = json!({
         "images": [image],
-        "extra_scripts": [factory.write("add-boot-script", ADD_BOOT_SCRIPT)?],
+        "extra_scripts": [factory.write("add-boot-script", ADD_BOOT_SCRIPT)?, factory.write("outlast-keys", &outlast)?],
         "efa_install": "full",
         "kms_key_id": "alias/images",
         "share_with": ["444455556666"],

@@ -33,7 +33,7 @@ sso_registration_scopes = sso:account:access
 /// The CLI names a session's token after the SHA-1 of `work`.
 const SSO_TOKEN: &str = ".aws/sso/cache/e274eeff768c6396088ec6eb091f4bf4d47ab1e0.json";
 /// So short that a build outlasts its first keys.
-const SSO_KEY_LIFE: Duration = Duration::from_secs(8);
+pub const SSO_KEY_LIFE: Duration = Duration::from_secs(8);
 
 pub struct Factory {
     pub aws: Aws,
