@@ -33,6 +33,6 @@ output "karpenter" {
 }
 
 output "relay_repository_url" {
-  description = "Where to push the relay's image, or null."
+  description = "Where to push the image of the relay and the controller, or null."
   value       = module.addons.relay_repository_url
 }

@@ -172,7 +172,7 @@ variable "karpenter" {
 }
 
 variable "addons" {
-  description = "Which add-ons to install. By default the EFA plugin comes with the first group that has EFA."
+  description = "Which add-ons to install. By default the EFA plugin comes with the first group that has EFA. controller_image_tag and gang_labels are the controller's."
   default     = {}
   nullable    = false
 
@@ -180,6 +180,9 @@ variable "addons" {
     nvidia_device_plugin = optional(bool, true)
     efa_device_plugin    = optional(bool)
     relay                = optional(bool, false)
+    controller           = optional(bool, false)
+    controller_image_tag = optional(string)
+    gang_labels          = optional(list(string), [])
     efs_csi_driver       = optional(bool, false)
     fsx_csi_driver       = optional(bool, false)
   })

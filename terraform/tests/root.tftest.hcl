@@ -25,7 +25,7 @@ run "everything_plans_from_nothing" {
       east  = { instance_type = "g6.xlarge", max_size = 2, zones = ["us-west-2b", "us-west-2c"] }
     }
     karpenter = { headroom = { units = 1, gpus = 1 } }
-    addons    = { relay = true, efs_csi_driver = true, fsx_csi_driver = true }
+    addons    = { relay = true, controller = true, gang_labels = ["job"], efs_csi_driver = true, fsx_csi_driver = true }
   }
 
   override_data {
@@ -45,7 +45,7 @@ run "everything_plans_from_nothing" {
   }
 
   assert {
-    condition     = join(" ", module.addons.installed) == "nvidia-device-plugin aws-efa-k8s-device-plugin aws-efs-csi-driver aws-fsx-csi-driver relay headroom-karpenter headroom-train"
+    condition     = join(" ", module.addons.installed) == "nvidia-device-plugin aws-efa-k8s-device-plugin aws-efs-csi-driver aws-fsx-csi-driver relay controller headroom-karpenter headroom-train"
     error_message = "Every add-on is installed."
   }
 }

@@ -1,5 +1,5 @@
 output "relay_repository_url" {
-  description = "Where to push the relay's image."
+  description = "Where to push the image of the relay and the controller."
   value       = one(aws_ecr_repository.relay[*].repository_url)
 }
 
@@ -20,7 +20,8 @@ output "installed" {
     helm_release.nvidia_device_plugin[*].name,
     helm_release.efa_device_plugin[*].name,
     [for addon in aws_eks_addon.csi : addon.addon_name],
-    [for _ in module.relay : "relay"],
+    var.relay.enabled ? ["relay"] : [],
+    var.controller.enabled ? ["controller"] : [],
     [for group in keys(var.headroom) : "headroom-${group}"],
   )
 }

@@ -1,14 +1,47 @@
+# One Deployment runs the relay or the controller. Given the queue, the controller does the
+# relay's job too. Addresses and AWS names say "relay" for both, so that switching keeps them.
+
 locals {
-  relay_count  = var.relay.enabled ? 1 : 0
-  relay_name   = "gpu-node-agent-relay"
-  relay_labels = { "app.kubernetes.io/name" = local.relay_name }
+  relay_count = var.relay.enabled ? 1 : 0
+
+  subcommand        = var.controller.enabled ? "controller" : "relay"
+  deployment_name   = "gpu-node-agent-${local.subcommand}"
+  deployment_labels = { "app.kubernetes.io/name" = local.deployment_name }
+
+  # What the controller leaves unset is the relay's. A tag of its own means the repository.
+  deployment = merge(
+    var.relay,
+    var.controller.enabled && var.controller.image_tag != null ? { image = null } : {},
+    [for key, value in var.controller : { (key) = value } if var.controller.enabled && value != null]...
+  )
+
+  deployment_args = concat(
+    [local.subcommand],
+    var.relay.enabled ? ["--queue-url", module.relay_queue[0].url] : [],
+    flatten([for key in var.controller.gang_labels : ["--gang-label", key] if var.controller.enabled]),
+  )
+
+  gang_rules = [
+    { apiGroups = [""], resources = ["pods"], verbs = ["list", "watch"] },
+    { apiGroups = [""], resources = ["pods/status"], verbs = ["patch"] },
+    { apiGroups = [""], resources = ["pods/eviction", "events"], verbs = ["create"] },
+  ]
+  queue_rules = [{ apiGroups = [""], resources = ["nodes"], verbs = ["list", "watch", "patch"] }]
+
+  disruption_budget = {
+    apiVersion = "policy/v1"
+    kind       = "PodDisruptionBudget"
+    metadata   = { name = local.deployment_name, namespace = "kube-system" }
+    spec       = { maxUnavailable = 1, unhealthyPodEvictionPolicy = "AlwaysAllow", selector = { matchLabels = local.deployment_labels } }
+  }
 }
 
 resource "aws_ecr_repository" "relay" {
-  count = var.relay.enabled && var.relay.image == null ? 1 : 0
+  # The relay's repository stays when the controller takes over with an image from elsewhere.
+  count = (var.relay.enabled && var.relay.image == null) || (var.controller.enabled && local.deployment.image == null) ? 1 : 0
 
   # ECR allows neither capitals nor runs of punctuation, which a cluster's name may have.
-  name                 = "${join("-", regexall("[a-z0-9]+", lower(var.eks_cluster_name)))}/${local.relay_name}"
+  name                 = "${join("-", regexall("[a-z0-9]+", lower(var.eks_cluster_name)))}/gpu-node-agent-relay"
   image_tag_mutability = "IMMUTABLE"
   # Its images can be built again, and would otherwise block a destroy.
   force_delete = true
@@ -32,7 +65,7 @@ module "relay_role" {
   count  = local.relay_count
 
   name = "${var.eks_cluster_name}-relay"
-  pod  = { cluster = var.eks_cluster_name, namespace = "kube-system", service_account = local.relay_name }
+  pod  = { cluster = var.eks_cluster_name, namespace = "kube-system", service_account = local.deployment_name }
   tags = var.tags
 
   allow = {
@@ -50,65 +83,67 @@ module "relay_role" {
 
 module "relay" {
   source = "../internal/manifests"
-  count  = local.relay_count
+  count  = var.relay.enabled || var.controller.enabled ? 1 : 0
 
-  name = local.relay_name
+  name = local.deployment_name
   # The image can be pushed only after the apply that makes its repository.
   wait = false
 
-  objects = [
+  objects = concat([
     {
       apiVersion = "v1"
       kind       = "ServiceAccount"
-      metadata   = { name = local.relay_name, namespace = "kube-system" }
+      metadata   = { name = local.deployment_name, namespace = "kube-system" }
     },
     {
       apiVersion = "rbac.authorization.k8s.io/v1"
       kind       = "ClusterRole"
-      metadata   = { name = local.relay_name }
-      rules      = [{ apiGroups = [""], resources = ["nodes"], verbs = ["list", "watch", "patch"] }]
+      metadata   = { name = local.deployment_name }
+      rules      = concat(var.controller.enabled ? local.gang_rules : [], var.relay.enabled ? local.queue_rules : [])
     },
     {
       apiVersion = "rbac.authorization.k8s.io/v1"
       kind       = "ClusterRoleBinding"
-      metadata   = { name = local.relay_name }
-      roleRef    = { apiGroup = "rbac.authorization.k8s.io", kind = "ClusterRole", name = local.relay_name }
-      subjects   = [{ kind = "ServiceAccount", name = local.relay_name, namespace = "kube-system" }]
+      metadata   = { name = local.deployment_name }
+      roleRef    = { apiGroup = "rbac.authorization.k8s.io", kind = "ClusterRole", name = local.deployment_name }
+      subjects   = [{ kind = "ServiceAccount", name = local.deployment_name, namespace = "kube-system" }]
     },
     {
       apiVersion = "apps/v1"
       kind       = "Deployment"
-      metadata   = { name = local.relay_name, namespace = "kube-system" }
+      metadata   = { name = local.deployment_name, namespace = "kube-system" }
       spec = {
-        replicas = var.relay.replicas
-        selector = { matchLabels = local.relay_labels }
+        replicas = local.deployment.replicas
+        selector = { matchLabels = local.deployment_labels }
         template = {
-          metadata = { labels = local.relay_labels }
+          metadata = { labels = local.deployment_labels }
           spec = {
-            serviceAccountName = local.relay_name
+            serviceAccountName = local.deployment_name
             priorityClassName  = "system-cluster-critical"
             securityContext    = local.pod_security
-            nodeSelector       = { "kubernetes.io/arch" = var.relay.architecture == "arm64" ? "arm64" : "amd64" }
+            nodeSelector       = { "kubernetes.io/arch" = local.deployment.architecture == "arm64" ? "arm64" : "amd64" }
             tolerations        = [{ key = "CriticalAddonsOnly", operator = "Exists" }]
             topologySpreadConstraints = [{
               maxSkew           = 1
               topologyKey       = "kubernetes.io/hostname"
               whenUnsatisfiable = "ScheduleAnyway"
-              labelSelector     = { matchLabels = local.relay_labels }
+              labelSelector     = { matchLabels = local.deployment_labels }
             }]
-            containers = [{
-              name            = "relay"
-              image           = var.relay.image != null ? var.relay.image : "${aws_ecr_repository.relay[0].repository_url}:${var.relay.image_tag}"
-              args            = ["relay", "--queue-url", module.relay_queue[0].url]
-              env             = [{ name = "AWS_REGION", value = data.aws_region.current.region }]
-              securityContext = local.container_security
-              resources       = { requests = { cpu = "10m", memory = "32Mi" }, limits = { memory = "256Mi" } }
-            }]
+            containers = [merge(
+              {
+                name            = local.subcommand
+                image           = local.deployment.image != null ? local.deployment.image : "${aws_ecr_repository.relay[0].repository_url}:${local.deployment.image_tag}"
+                args            = local.deployment_args
+                securityContext = local.container_security
+                resources       = { requests = { cpu = "10m", memory = var.controller.enabled ? "64Mi" : "32Mi" }, limits = { memory = "256Mi" } }
+              },
+              var.relay.enabled ? { env = [{ name = "AWS_REGION", value = data.aws_region.current.region }] } : {},
+            )]
           }
         }
       }
     },
-  ]
+  ], var.controller.enabled ? [local.disruption_budget] : [])
 
   # A pod gets its credentials only if the association is there when it is created.
   depends_on = [module.relay_role]

@@ -47,6 +47,34 @@ variable "relay" {
   }
 }
 
+variable "controller" {
+  description = "The controller, which stops gangs as one. A pod's gang is named by the first of gang_labels that it has. With the relay on, the controller runs in its place and reads its queue. image, image_tag, architecture and replicas default to the relay's."
+  default     = { enabled = false }
+  nullable    = false
+
+  type = object({
+    enabled      = optional(bool, true)
+    gang_labels  = optional(list(string), [])
+    image        = optional(string)
+    image_tag    = optional(string)
+    architecture = optional(string)
+    replicas     = optional(number)
+  })
+
+  validation {
+    condition     = coalesce(var.controller.replicas, 1) >= 1 && coalesce(var.controller.replicas, 1) % 1 == 0 && (var.controller.architecture == null ? true : contains(["x86_64", "arm64"], var.controller.architecture))
+    error_message = "The controller's replicas are a whole number, 1 or more, and its architecture is x86_64 or arm64."
+  }
+
+  validation {
+    condition = alltrue([
+      for key in var.controller.gang_labels :
+      can(regex("^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$", key)) && !can(regex("^[^/]{254,}/", key))
+    ])
+    error_message = "Each of gang_labels is a label's key without a value, such as jobset.sigs.k8s.io/jobset-name: an optional lower-case DNS name of at most 253 characters and '/', then at most 63 letters, digits, '-', '_' and '.' that start and end with a letter or digit."
+  }
+}
+
 variable "efs_csi_driver" {
   description = "The EFS CSI driver, as an EKS add-on. By default it has EKS's version for the cluster."
   type        = object({ enabled = optional(bool, true), version = optional(string) })

@@ -1,10 +1,10 @@
-//! The relay and headroom, which the Helm provider has installed on the bench.
+//! The relay, the controller and headroom, which the Helm provider has installed on the bench.
 
 use anyhow::{Result, ensure};
 use bench::{Bench, Node, repository, shell_pod};
 use serde_json::{Value, json};
 
-use super::root::list;
+use super::root::{Root, list};
 
 const PLACEHOLDERS: &str = "get pods --namespace kube-system --selector gpu-node-agent/headroom=t4";
 
@@ -13,12 +13,15 @@ async fn get(bench: &Bench, line: &str) -> Result<Value> {
     Ok(serde_json::from_str(&bench.kubectl(&arguments, "").await?)?)
 }
 
-/// The relay's own scenarios run it from the plain manifest, so the two must agree.
-pub async fn the_relay_is_like_its_plain_manifest(bench: &Bench) -> Result<()> {
-    let plain = std::fs::read_to_string(repository().join("agent/relay/relay.yaml"))?;
+/// A subcommand's own scenarios run it from the plain manifest, so the two must agree.
+pub async fn is_like_its_plain_manifest(bench: &Bench, subcommand: &str) -> Result<()> {
+    let name = format!("gpu-node-agent-{subcommand}");
+    let path = format!("agent/{subcommand}/{subcommand}.yaml");
+    let plain = std::fs::read_to_string(repository().join(path))?;
     let plain: Vec<Value> = serde_saphyr::from_multiple(&plain)?;
     for (kind, pointer) in [
         ("ClusterRole", "/rules"),
+        ("ClusterRoleBinding", "/roleRef"),
         ("ClusterRoleBinding", "/subjects"),
         ("Deployment", "/spec/template/spec/securityContext"),
         (
@@ -26,11 +29,7 @@ pub async fn the_relay_is_like_its_plain_manifest(bench: &Bench) -> Result<()> {
             "/spec/template/spec/containers/0/securityContext",
         ),
     ] {
-        let ours = get(
-            bench,
-            &format!("get {kind} gpu-node-agent-relay --namespace kube-system"),
-        )
-        .await?;
+        let ours = get(bench, &format!("get {kind} {name} --namespace kube-system")).await?;
         let theirs = plain.iter().find(|object| object["kind"] == kind);
         let (ours, theirs) = (
             ours.pointer(pointer),
@@ -41,13 +40,47 @@ pub async fn the_relay_is_like_its_plain_manifest(bench: &Bench) -> Result<()> {
             "{kind}{pointer} is {ours:?}, not {theirs:?}"
         );
     }
-    bench::wait_for("the relay's pods to be admitted", async || {
-        let line = "get pods --namespace kube-system --selector app.kubernetes.io/name=gpu-node-agent-relay";
-        let count = list(&get(bench, line).await?["items"]).len();
+    let line = format!("get pods --namespace kube-system --selector app.kubernetes.io/name={name}");
+    bench::wait_for("the Deployment's pods to be admitted", async || {
+        let count = list(&get(bench, &line).await?["items"]).len();
         ensure!(count == 2, "there are {count}");
         Ok(())
     })
     .await
+}
+
+pub async fn the_controller_takes_over_from_the_relay(
+    bench: &Bench,
+    root: &Root,
+    mut variables: Value,
+) -> Result<()> {
+    let before = root.state()?;
+    let queue = before.text("module.addons", "aws_sqs_queue", "url")?;
+    variables["addons"]["controller"] = json!(true);
+    variables["addons"]["gang_labels"] = json!(["example.com/run", "job"]);
+    // The node groups never settle on moto, so they are left out.
+    root.apply(&variables, &["-target=module.addons.module.relay"])
+        .await?;
+    is_like_its_plain_manifest(bench, "controller").await?;
+
+    let line = "get deployment gpu-node-agent-controller --namespace kube-system";
+    let deployment = get(bench, line).await?;
+    let pod = &deployment["spec"]["template"]["spec"];
+    let args =
+        format!("controller --queue-url {queue} --gang-label example.com/run --gang-label job");
+    let args = Vec::from_iter(args.split(' '));
+    ensure!(pod["containers"][0]["args"] == json!(args), "{pod}");
+
+    let after = root.state()?;
+    let kind = "aws_eks_pod_identity_association";
+    let account = after.text("module.addons", kind, "service_account")?;
+    ensure!(pod["serviceAccountName"] == account, "not {account}: {pod}");
+
+    let line =
+        "get deployments --all-namespaces --field-selector metadata.name=gpu-node-agent-relay";
+    let relays = get(bench, line).await?;
+    ensure!(list(&relays["items"]).is_empty(), "{relays}");
+    Ok(())
 }
 
 pub async fn a_real_pod_displaces_a_placeholder(bench: &Bench, node: &Node) -> Result<()> {

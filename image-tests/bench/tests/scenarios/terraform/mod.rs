@@ -62,7 +62,7 @@ async fn from_nothing_to_a_gpu_pod() -> Result<()> {
     let ami = account.publish_ami("1.34").await?;
     account.publish_ami("1.35").await?;
 
-    root.apply(&variables()).await?;
+    root.apply(&variables(), &[]).await?;
     let state = root.state()?;
     let template = node_group::launch_template(&account, &state, "t4").await?;
     ensure!(
@@ -83,7 +83,8 @@ async fn from_nothing_to_a_gpu_pod() -> Result<()> {
         let template = node_group::launch_template(&account, &state, group).await?;
         node_group::the_agent_accepts_the_user_data(&bench, &template).await?;
     }
-    addons::the_relay_is_like_its_plain_manifest(&bench).await
+    addons::is_like_its_plain_manifest(&bench, "relay").await?;
+    addons::the_controller_takes_over_from_the_relay(&bench, &root, variables()).await
 }
 
 async fn an_autoscaler_is_not_undone(account: &Account, root: &Root) -> Result<()> {

@@ -48,12 +48,12 @@ impl Root {
         Ok(root)
     }
 
-    pub async fn apply(&self, variables: &Value) -> Result<()> {
+    pub async fn apply(&self, variables: &Value, options: &[&str]) -> Result<()> {
         self.set(variables)?;
         // Most of an apply is the provider waiting for AWS to settle.
-        let output = self
-            .terraform(&["apply", "-auto-approve", "-parallelism=50"])
-            .await?;
+        let mut arguments = vec!["apply", "-auto-approve", "-parallelism=50"];
+        arguments.extend_from_slice(options);
+        let output = self.terraform(&arguments).await?;
         ensure!(output.code == Some(0), "apply failed: {}", output.stderr);
         Ok(())
     }
