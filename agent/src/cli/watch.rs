@@ -1,4 +1,4 @@
-//! `watch`, `drain`, `uncordon` and `relay`.
+//! `watch`, `drain`, `uncordon`, `relay` and `controller`.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use clap::Subcommand;
 use super::Exit;
 use super::output::{self, Format};
 use crate::cluster::Cause;
-use crate::controller::relay;
+use crate::controller::gangs::LabelKey;
+use crate::controller::{self, relay};
 use crate::host::systemd::{Systemd, WATCH_UNIT};
 use crate::host::{Root, state};
 use crate::settings::{Seconds, Settings};
@@ -33,6 +34,18 @@ pub enum Command {
         queue_url: url::Url,
         /// How long a notice waits for its Node to register before it is removed as foreign
         #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+        node_wait: Duration,
+    },
+    /// Tell and stop the pods of a gang together, and do the relay's job if given a queue
+    Controller {
+        /// Make gangs of this pod label too, beside gpu-node-agent/gang; may be repeated
+        #[arg(long, value_name = "KEY", value_delimiter = ',')]
+        gang_label: Vec<LabelKey>,
+        /// The queue to relay, which nothing else may read
+        #[arg(long, value_name = "URL", value_parser = queue_url)]
+        queue_url: Option<url::Url>,
+        /// How long a notice waits for its Node to register before it is removed as foreign
+        #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds, requires = "queue_url")]
         node_wait: Duration,
     },
 }
@@ -79,6 +92,11 @@ impl Command {
                 queue_url,
                 node_wait,
             } => relay::run(&queue_url, node_wait).await?,
+            Self::Controller {
+                gang_label,
+                queue_url,
+                node_wait,
+            } => controller::run(&gang_label, queue_url.as_ref(), node_wait).await?,
         }
         Ok(Exit::Success)
     }

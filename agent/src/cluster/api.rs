@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::events::Event;
-use super::{ClusterError, Condition, Cordon, CordonChange, NodeView, Pod};
+use super::{ClusterError, Condition, Cordon, CordonChange, NodeView, Pod, PodUpdate};
 use crate::host::state::{self, Stored};
 
 /// The last known pods, by UID.
@@ -50,14 +49,13 @@ pub trait Cluster {
 
     async fn raise(&self, event: &Event) -> Result<(), ClusterError>;
 
-    /// Tells the pod why and when it will be stopped, or takes that back.
-    async fn tell(&self, pod: &Pod, news: Option<(&str, Timestamp)>) -> Result<(), ClusterError>;
+    async fn update(&self, pod: &Pod, update: &PodUpdate) -> Result<(), ClusterError>;
+
+    /// Removes what the pod was told, and our condition, unless it is going or its gang is.
+    async fn take_back(&self, pod: &Pod) -> Result<(), ClusterError>;
 
     /// Asks for the pod's removal, which its disruption budget may refuse.
     async fn evict(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError>;
-
-    /// Sets the condition that an eviction would, so that a Job does not count the loss as a failure.
-    async fn mark_disrupted(&self, pod: &Pod, reason: &str) -> Result<(), ClusterError>;
 
     /// Removes the pod whatever its budget says, or shortens the grace of one that is going.
     async fn delete(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError>;

@@ -24,6 +24,18 @@ impl ClusterError {
         }
     }
 
+    /// Whether a budget or a policy stands behind it, and not only a busy server.
+    /// A 429 or a 500 can be either.
+    pub fn is_refusal(&self) -> bool {
+        let Self::Answer { code, message } = self else {
+            return false;
+        };
+        let message = message.to_lowercase().replace(' ', "");
+        let names_a_rule =
+            message.contains("disruptionbudget") || message.contains("deniedtherequest");
+        names_a_rule || *code < 500 && !matches!(code, 401 | 404 | 408 | 409 | 429)
+    }
+
     pub(super) fn late(waited: Duration) -> Self {
         Self::Unreachable(format!("no answer within {} s", waited.as_secs()))
     }
@@ -79,5 +91,41 @@ fn plugin_failure(error: kube::client::AuthError) -> String {
             "the credential plugin printed no ExecCredential".into()
         }
         error => error.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ClusterError;
+
+    #[test]
+    fn a_busy_server_is_no_budget() {
+        for (code, message, refusal) in [
+            (
+                429,
+                "Cannot evict pod as it would violate the pod's disruption budget.",
+                true,
+            ),
+            (
+                500,
+                "This pod has more than one PodDisruptionBudget, which the eviction subresource does not support.",
+                true,
+            ),
+            (
+                429,
+                "admission webhook \"migrate.example\" denied the request: moving it",
+                true,
+            ),
+            (403, "namespace a is being terminated", true),
+            (429, "Too many requests, please try again later.", false),
+            (500, "etcdserver: leader changed", false),
+            (503, "", false),
+        ] {
+            let error = ClusterError::Answer {
+                code,
+                message: message.into(),
+            };
+            assert_eq!(error.is_refusal(), refusal, "{error}");
+        }
     }
 }

@@ -1,20 +1,27 @@
-//! Events about the Node, and the one queue in which they wait for the API server.
+//! Events about the Node and its pods, and the one queue in which they wait for the API server.
 
 use std::cmp::Reverse;
 use std::fmt;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kube::core::Request;
+use serde_json::json;
+use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::ClusterError;
+use super::condition::shorten;
+use super::server::HttpRequest;
+use super::{ClusterError, PodId};
 use crate::retry::{Pace, Retrier, Transient};
 use crate::settings;
 use crate::settings::notice_kind::Kind;
 
 /// Beyond this the least grave are dropped. The journal has them all.
 const QUEUE_LIMIT: usize = 256;
+/// Those for pods have room of their own, since a drain has one for each.
+const POD_QUEUE_LIMIT: usize = 4096;
 /// An Event that could not be raised for this long is no news any more.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
@@ -42,12 +49,18 @@ pub enum EventReason {
     RepairFailed,
     SettingsRejected,
     SettingsChanged,
+    DrainNotice,
+    DrainEviction,
+    SignalNotHandled,
+    /// An Xid that names one of the pod's processes.
+    GpuXid,
 }
 
 /// What there can be a storm of comes below what there cannot.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Gravity {
     Oddity,
+    ForAPod,
     OfOnePod,
     Fault,
     OfTheNode,
@@ -89,9 +102,70 @@ impl fmt::Display for EventReason {
 pub struct Event {
     pub reason: EventReason,
     pub message: String,
-    pub(super) at: Timestamp,
-    pub(super) id: u64,
+    /// `None` for one about the Node.
+    pub pod: Option<PodId>,
+    at: Timestamp,
+    id: u64,
     queued: Instant,
+}
+
+impl Event {
+    fn gravity(&self) -> Gravity {
+        match self.pod {
+            Some(_) => Gravity::ForAPod,
+            None => self.reason.gravity(),
+        }
+    }
+
+    /// `node` is the one that raises it, if a node does.
+    pub(super) fn creating(
+        &self,
+        node: Option<&str>,
+    ) -> Result<HttpRequest, kube::core::request::Error> {
+        let (namespace, name, object) = match (&self.pod, node.unwrap_or_default()) {
+            (
+                Some(PodId {
+                    namespace,
+                    name,
+                    uid,
+                }),
+                _,
+            ) => (
+                &**namespace,
+                &**name,
+                json!({ "apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid }),
+            ),
+            // Like kubelet's, with the name for a UID; `kubectl describe node` looks for that.
+            (None, name) => (
+                "default",
+                name,
+                json!({ "kind": "Node", "name": name, "uid": name }),
+            ),
+        };
+        let (time, name) = (format!("{:.0}", self.at), format!("{name:.200}"));
+        let body = json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            // A name of its own, so that a try whose answer was lost makes no second Event.
+            "metadata": { "name": format!("{}.gpu-node-agent-{:x}", name.trim_end_matches(['.', '-']), self.id) },
+            "involvedObject": object,
+            "type": if self.reason.is_warning() { "Warning" } else { "Normal" },
+            "reason": self.reason.to_string(),
+            "message": shorten(&self.message),
+            "source": { "component": "gpu-node-agent", "host": node },
+            "count": 1,
+            "firstTimestamp": time,
+            "lastTimestamp": time,
+        });
+        Request::new(format!("/api/v1/namespaces/{namespace}/events"))
+            .create(&Default::default(), body.to_string().into())
+    }
+
+    /// A namespace that is being deleted takes no Event, and must not hold up the others'.
+    fn is_worth_retrying(&self, error: &ClusterError) -> bool {
+        let is_shut = self.pod.is_some() && matches!(error.code(), Some(403 | 404));
+        error.is_transient() && !is_shut && self.queued.elapsed() < TIME_LIMIT
+    }
 }
 
 /// The waiting Events, oldest first. Adding one never waits.
@@ -100,17 +174,38 @@ pub struct EventQueue(watch::Sender<Vec<Event>>);
 
 impl EventQueue {
     pub fn add(&self, reason: EventReason, message: impl Into<String>) {
-        let event = Event {
-            reason,
-            message: message.into(),
-            at: Timestamp::now(),
-            id: fastrand::u64(..),
-            queued: Instant::now(),
+        self.push(None, reason, fastrand::u64(..), message.into());
+    }
+
+    /// A pod gets one Event for each reason and `occasion`, whoever raises it and however often.
+    pub fn add_for_pod(&self, pod: &PodId, reason: EventReason, occasion: &str, message: String) {
+        let digest = Sha256::digest(format!("{} {reason} {occasion}", pod.uid));
+        let id = digest[..8]
+            .iter()
+            .fold(0, |id, &byte| id << 8 | u64::from(byte));
+        self.push(Some(pod.clone()), reason, id, message);
+    }
+
+    fn push(&self, pod: Option<PodId>, reason: EventReason, id: u64, message: String) {
+        let is_for_pod = pod.is_some();
+        let limit = if is_for_pod {
+            POD_QUEUE_LIMIT
+        } else {
+            QUEUE_LIMIT
         };
         self.0.send_modify(|queue| {
-            queue.push(event);
-            if queue.len() > QUEUE_LIMIT {
-                let mildest = (0..queue.len()).min_by_key(|&index| queue[index].reason.gravity());
+            queue.push(Event {
+                reason,
+                message,
+                pod,
+                at: Timestamp::now(),
+                id,
+                queued: Instant::now(),
+            });
+            let alike =
+                || (0..queue.len()).filter(|&index| queue[index].pod.is_some() == is_for_pod);
+            if alike().count() > limit {
+                let mildest = alike().min_by_key(|&index| queue[index].gravity());
                 queue.remove(mildest.unwrap_or(0));
             }
         });
@@ -128,7 +223,7 @@ impl EventQueue {
         let gravest = |queue: watch::Ref<Vec<Event>>| {
             queue
                 .iter()
-                .min_by_key(|event| Reverse(event.reason.gravity()))
+                .min_by_key(|event| Reverse(event.gravity()))
                 .cloned()
         };
         while let Some(event) = queue
@@ -139,7 +234,8 @@ impl EventQueue {
         {
             match raise(&event).await {
                 Ok(()) => retrier.succeeded(),
-                Err(error) if error.is_transient() && event.queued.elapsed() < TIME_LIMIT => {
+                Err(error) if error.code() == Some(409) => retrier.succeeded(),
+                Err(error) if event.is_worth_retrying(&error) => {
                     retrier.failed(error).await;
                     continue;
                 }

@@ -1,4 +1,4 @@
-//! Every Node in the cluster, as the relay sees them with its own identity.
+//! The whole cluster, as the controller sees it with its own identity.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,15 +9,18 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::Notify;
 
-use super::follow::{Change, until_failure};
+use super::events::Event;
+use super::follow::{Change, Selector, until_failure};
 use super::kubeconfig::Access;
 use super::node::EDIT_TRIES;
 use super::node_view::{Fields, NOTICES};
 use super::object::{Object, Versioned};
 use super::server::{Server, call_timeout, client};
-use super::{ClusterError, NodeView};
+use super::{ClusterError, LabelledPod, NodeView, PodId, PodUpdate};
 use crate::kubelet;
 use crate::retry::{Pace, Retrier};
+
+const PODS_A_PAGE: u32 = 500;
 
 pub struct Fleet {
     server: Server,
@@ -80,11 +83,16 @@ impl Fleet {
 
     /// Keeps the index of instances up to date.
     pub async fn follow(&self) -> ! {
+        self.names.take();
         let mut retrier = Retrier::new("follow the Nodes", Pace::Steady);
         let entry = |node: Member| Some((node.instance?, node.name));
         loop {
-            let error = until_failure(&self.server, "", &Notify::new(), |change| {
-                match (change, &mut *self.names.borrow_mut()) {
+            let error = until_failure(
+                &self.server,
+                Selector::default(),
+                &Notify::new(),
+                std::convert::identity,
+                |change| match (change, &mut *self.names.borrow_mut()) {
                     (Change::Listed(_, Some(nodes)), names) => {
                         retrier.succeeded();
                         *names = Some(nodes.into_iter().filter_map(entry).collect());
@@ -94,12 +102,62 @@ impl Fleet {
                         drop(node.instance.and_then(|id| names.remove(&id)))
                     }
                     _ => {}
-                }
-            })
+                },
+            )
             .await;
             self.names.take();
             retrier.failed(error).await;
         }
+    }
+
+    /// Reports each change of the pods that a label selector names, as `keep` makes them.
+    pub async fn follow_pods<K>(
+        &self,
+        labels: &str,
+        keep: impl Fn(LabelledPod) -> K,
+        mut seen: impl FnMut(Change<K>),
+    ) -> ! {
+        let mut retrier = Retrier::new("follow the pods", Pace::Steady);
+        let selector = Selector {
+            fields: "",
+            labels,
+            page: Some(PODS_A_PAGE),
+        };
+        loop {
+            let error = until_failure(&self.server, selector, &Notify::new(), &keep, |change| {
+                if matches!(change, Change::Listed(..)) {
+                    retrier.succeeded();
+                }
+                seen(change);
+            })
+            .await;
+            retrier.failed(error).await;
+        }
+    }
+
+    /// It is answered 409 if the pod has changed since `version`.
+    pub async fn update(
+        &self,
+        pod: &PodId,
+        version: &str,
+        update: &PodUpdate,
+    ) -> Result<(), ClusterError> {
+        let updated = self.server.send(pod.updating(update, Some(version))?);
+        updated.await.map(|IgnoredAny| ())
+    }
+
+    pub async fn evict(&self, pod: &PodId) -> Result<(), ClusterError> {
+        self.server
+            .send(pod.evicting(None)?)
+            .await
+            .map(|IgnoredAny| ())
+    }
+
+    pub async fn raise(&self, event: &Event) -> Result<(), ClusterError> {
+        self.server
+            .send(event.creating(None)?)
+            .await
+            .map(|IgnoredAny| ())
     }
 
     /// Rewrites the notices of an instance's Node, and returns its name; `None` if it has no Node.

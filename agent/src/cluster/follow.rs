@@ -25,7 +25,7 @@ const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 const LIST_TIMEOUT: Duration = Duration::from_secs(120);
 const LIST_LIMIT: u64 = 4 << 30;
 
-pub(super) enum Change<T> {
+pub enum Change<T> {
     /// A list that was asked for at this time has come. It is `None` if the watch is ahead of it.
     Listed(Instant, Option<Vec<T>>),
     Applied(T),
@@ -43,6 +43,8 @@ struct List<T> {
 #[serde(rename_all = "camelCase")]
 struct ListMetadata {
     resource_version: String,
+    #[serde(default)]
+    r#continue: String,
 }
 
 /// A response's body, for a thread that may block.
@@ -54,47 +56,82 @@ impl<R: AsyncRead> Read for Blocking<R> {
     }
 }
 
-/// The objects that a field selector names. They are parsed as they arrive, so that
-/// the whole answer is never in memory.
-pub(super) async fn list<T: Object>(
+/// Which objects of a kind are wanted.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Selector<'a> {
+    pub fields: &'a str,
+    pub labels: &'a str,
+    /// How many to list at a time, where they may be all of a cluster's.
+    pub page: Option<u32>,
+}
+
+impl<'a> Selector<'a> {
+    pub fn of_fields(fields: &'a str) -> Self {
+        Self {
+            fields,
+            ..Self::default()
+        }
+    }
+}
+
+/// What `keep` makes of each object.
+pub(super) async fn list<T: Object, K>(
     server: &Server,
-    selector: &str,
-) -> Result<Versioned<Vec<T>>, ClusterError> {
-    let request = Request::new(T::PATH).list(&ListParams::default().fields(selector))?;
-    let listed = timeout(LIST_TIMEOUT, async {
-        let body = Blocking(Box::pin(server.client.request_stream(request).await?));
-        let parse = || serde_json::from_reader::<_, List<T>>(BufReader::new(body.take(LIST_LIMIT)));
-        let parsed = spawn_blocking(parse)
-            .await
-            .map_err(|error| error.to_string());
-        let parsed = parsed.and_then(|list| list.map_err(|error| error.to_string()));
-        parsed.map_err(|error| ClusterError::Unreachable(format!("its list broke off: {error}")))
-    });
-    let list = listed
+    selector: Selector<'_>,
+    keep: impl Fn(T) -> K,
+) -> Result<Versioned<Vec<K>>, ClusterError> {
+    let mut parameters = ListParams::default()
+        .fields(selector.fields)
+        .labels(selector.labels);
+    parameters.limit = selector.page;
+    let mut object = Vec::new();
+    let pages = async {
+        loop {
+            let List { metadata, items } = page(server, &parameters).await?;
+            let items = items.unwrap_or_default().into_iter();
+            let mut kept: Vec<K> = items.map(|item| keep(item.object)).collect();
+            match object.is_empty() {
+                true => object = kept,
+                false => object.append(&mut kept),
+            }
+            if metadata.r#continue.is_empty() {
+                return Ok::<_, ClusterError>(metadata.resource_version);
+            }
+            parameters.continue_token = Some(metadata.r#continue);
+        }
+    };
+    let version = timeout(LIST_TIMEOUT, pages).await;
+    let version = version.map_err(|_| ClusterError::late(LIST_TIMEOUT))??;
+    Ok(Versioned { version, object })
+}
+
+/// The objects are parsed as they arrive, so that the whole answer is never in memory.
+async fn page<T: Object>(
+    server: &Server,
+    parameters: &ListParams,
+) -> Result<List<T>, ClusterError> {
+    let request = Request::new(T::PATH).list(parameters)?;
+    let body = Blocking(Box::pin(server.client.request_stream(request).await?));
+    let parse = || serde_json::from_reader(BufReader::new(body.take(LIST_LIMIT)));
+    let parsed = spawn_blocking(parse)
         .await
-        .map_err(|_| ClusterError::late(LIST_TIMEOUT))??;
-    Ok(Versioned {
-        version: list.metadata.resource_version,
-        object: list
-            .items
-            .into_iter()
-            .flatten()
-            .map(|item| item.object)
-            .collect(),
-    })
+        .map_err(|error| error.to_string());
+    let parsed = parsed.and_then(|list| list.map_err(|error| error.to_string()));
+    parsed.map_err(|error| ClusterError::Unreachable(format!("its list broke off: {error}")))
 }
 
 /// Lists and then watches, until the watch fails. Each notification of `relist` brings a further
 /// list, during which the watch goes on, however long that takes.
-pub(super) async fn until_failure<T: Object>(
+pub(super) async fn until_failure<T: Object, K>(
     server: &Server,
-    selector: &str,
+    selector: Selector<'_>,
     relist: &Notify,
-    mut seen: impl FnMut(Change<T>),
+    keep: impl Fn(T) -> K,
+    mut seen: impl FnMut(Change<K>),
 ) -> ClusterError {
     let version = RefCell::new(String::new());
     let timed_list =
-        async || Ok::<_, ClusterError>((Instant::now(), list(server, selector).await?));
+        async || Ok::<_, ClusterError>((Instant::now(), list(server, selector, &keep).await?));
     let mut listed = timed_list().await;
     loop {
         let (asked, list) = match listed {
@@ -121,7 +158,7 @@ pub(super) async fn until_failure<T: Object>(
         };
         listed = tokio::select! {
             listed = further_list => listed,
-            Err(error) = watch(server, selector, &version, &mut seen) => Err(error),
+            Err(error) = watch(server, selector, &version, &keep, &mut seen) => Err(error),
         };
         if listed
             .as_ref()
@@ -135,14 +172,16 @@ pub(super) async fn until_failure<T: Object>(
 }
 
 /// One watch after another, each from where the last one ended.
-async fn watch<T: Object>(
+async fn watch<T: Object, K>(
     server: &Server,
-    selector: &str,
+    selector: Selector<'_>,
     version: &RefCell<String>,
-    seen: &mut impl FnMut(Change<T>),
+    keep: impl Fn(T) -> K,
+    seen: &mut impl FnMut(Change<K>),
 ) -> Result<(), ClusterError> {
     let parameters = WatchParams::default()
-        .fields(selector)
+        .fields(selector.fields)
+        .labels(selector.labels)
         .timeout(WATCH_SECONDS);
     loop {
         let start = Instant::now();
@@ -155,11 +194,11 @@ async fn watch<T: Object>(
         while let Some(event) = events.next().await.transpose()? {
             let reached = match event {
                 WatchEvent::Added(it) | WatchEvent::Modified(it) => {
-                    seen(Change::Applied(it.object));
+                    seen(Change::Applied(keep(it.object)));
                     it.version
                 }
                 WatchEvent::Deleted(it) => {
-                    seen(Change::Deleted(it.object));
+                    seen(Change::Deleted(keep(it.object)));
                     it.version
                 }
                 WatchEvent::Bookmark(bookmark) => bookmark.metadata.resource_version,

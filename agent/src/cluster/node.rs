@@ -1,21 +1,20 @@
 //! The requests behind [`Cluster`], and a Node's registration.
 
 use std::collections::BTreeMap;
+use std::convert::identity;
 
-use jiff::Timestamp;
-use kube::api::{DeleteParams, EvictParams, Patch, Preconditions};
+use kube::api::Patch;
 use kube::core::Request;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
-use super::condition::shorten;
 use super::events::Event;
-use super::follow::{self, Change};
+use super::follow::{self, Change, Selector};
 use super::object::{Object, Versioned};
 use super::{
-    Balancers, Cause, Cluster, ClusterError, Condition, Cordon, CordonChange, NodeView, OwnNode,
-    Pod, PodList, cordon, node_view, pod,
+    Balancers, Cause, Cluster, ClusterError, Condition, Cordon, CordonChange, Edit, NodeView,
+    OwnNode, Pod, PodList, PodUpdate, cordon, node_view,
 };
 use crate::kubelet::flags::Taint;
 use crate::retry::{Pace, Retrier};
@@ -35,21 +34,6 @@ pub struct Registration {
 
 fn nodes() -> Request {
     Request::new(NodeView::PATH)
-}
-
-fn pods_beside(pod: &Pod) -> Request {
-    Request::new(format!("/api/v1/namespaces/{}/pods", pod.namespace))
-}
-
-/// Pins a request to this pod, and not to a later one of the same name.
-fn deletion(pod: &Pod, grace_seconds: u32) -> DeleteParams {
-    let preconditions = Preconditions {
-        uid: Some(pod.uid.clone()),
-        resource_version: None,
-    };
-    DeleteParams::default()
-        .grace_period(grace_seconds)
-        .preconditions(preconditions)
 }
 
 impl OwnNode {
@@ -95,7 +79,8 @@ impl OwnNode {
 
     pub async fn pods(&self) -> Result<Vec<Pod>, ClusterError> {
         let to = self.connection().await?;
-        let pods = follow::list(&to.server, &format!("spec.nodeName={}", to.name)).await;
+        let here = format!("spec.nodeName={}", to.name);
+        let pods = follow::list(&to.server, Selector::of_fields(&here), identity).await;
         Ok(pods
             .map_err(|error| error.on_route(to.server.route.as_ref()))?
             .object)
@@ -129,15 +114,6 @@ impl OwnNode {
         }
     }
 
-    async fn patch_pod_status(&self, pod: &Pod, mut patch: Value) -> Result<(), ClusterError> {
-        patch["metadata"]["uid"] = json!(pod.uid);
-        let patch = Patch::Strategic(patch);
-        let patched = self.call(|_| {
-            pods_beside(pod).patch_subresource("status", &pod.name, &Default::default(), &patch)
-        });
-        patched.await.map(|IgnoredAny| ())
-    }
-
     /// Follows the objects whose `field` is this node's name, for ever.
     async fn follow<T: Object>(
         &self,
@@ -151,12 +127,18 @@ impl OwnNode {
             let error = match self.connection().await {
                 Ok(to) => {
                     let selector = format!("{field}={}", to.name);
-                    let followed = follow::until_failure(&to.server, &selector, relist, |change| {
-                        if matches!(change, Change::Listed(..)) {
-                            retrier.succeeded();
-                        }
-                        seen(change);
-                    });
+                    let followed = follow::until_failure(
+                        &to.server,
+                        Selector::of_fields(&selector),
+                        relist,
+                        identity,
+                        |change| {
+                            if matches!(change, Change::Listed(..)) {
+                                retrier.succeeded();
+                            }
+                            seen(change);
+                        },
+                    );
                     tokio::select! {
                         error = followed => error,
                         () = self.superseded(&to) => continue,
@@ -258,66 +240,40 @@ impl Cluster for OwnNode {
     }
 
     async fn raise(&self, event: &Event) -> Result<(), ClusterError> {
-        let time = format!("{:.0}", event.at);
-        let raised = self.call(|name| {
-            let body = json!({
-                "apiVersion": "v1",
-                "kind": "Event",
-                // A name of its own, so that a try whose answer was lost makes no second Event.
-                "metadata": { "name": format!("{name:.200}.gpu-node-agent-{:x}", event.id) },
-                // Like kubelet's, with the name for a UID; `kubectl describe node` looks for that.
-                "involvedObject": { "kind": "Node", "name": name, "uid": name },
-                "type": if event.reason.is_warning() { "Warning" } else { "Normal" },
-                "reason": event.reason.to_string(),
-                "message": shorten(&event.message),
-                "source": { "component": "gpu-node-agent", "host": name },
-                "count": 1,
-                "firstTimestamp": time,
-                "lastTimestamp": time,
-            });
-            Request::new("/api/v1/namespaces/default/events")
-                .create(&Default::default(), body.to_string().into())
-        });
-        match raised.await {
-            Err(error) if error.code() == Some(409) => Ok(()),
-            result => result.map(|IgnoredAny| ()),
-        }
+        let raised = self.call(|name| event.creating(Some(name)));
+        raised.await.map(|IgnoredAny| ())
     }
 
-    async fn tell(&self, pod: &Pod, news: Option<(&str, Timestamp)>) -> Result<(), ClusterError> {
-        let (reason, time) = news
-            .map(|(reason, time)| (reason, format!("{time:.0}")))
-            .unzip();
-        let annotations = json!({ pod::REASON: reason, pod::DEADLINE: time });
-        // A node may not patch its pods, but their status subresource takes annotations.
-        self.patch_pod_status(pod, json!({ "metadata": { "annotations": annotations } }))
-            .await
+    async fn update(&self, pod: &Pod, update: &PodUpdate) -> Result<(), ClusterError> {
+        let updated = self.call(|_| pod.id().updating(update, None));
+        updated.await.map(|IgnoredAny| ())
+    }
+
+    async fn take_back(&self, pod: &Pod) -> Result<(), ClusterError> {
+        // Someone may have evicted it a moment ago, and the condition is then theirs.
+        let Versioned::<Pod> { version, object } = self.call(|_| pod.id().reading()).await?;
+        if !object.has_traces() {
+            return Ok(());
+        }
+        let update = PodUpdate {
+            told: Edit::Remove,
+            mark: match object.disruption {
+                Some(disruption) if disruption.is_ours() => Edit::Remove,
+                _ => Edit::Keep,
+            },
+            ..PodUpdate::default()
+        };
+        let updated = self.call(|_| pod.id().updating(&update, Some(&version)));
+        updated.await.map(|IgnoredAny| ())
     }
 
     async fn evict(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {
-        let eviction = EvictParams {
-            delete_options: Some(deletion(pod, grace_seconds)),
-            ..EvictParams::default()
-        };
-        let evicted = self.call(|_| pods_beside(pod).evict(&pod.name, &eviction));
+        let evicted = self.call(|_| pod.id().evicting(Some(grace_seconds)));
         evicted.await.map(|IgnoredAny| ())
     }
 
-    async fn mark_disrupted(&self, pod: &Pod, reason: &str) -> Result<(), ClusterError> {
-        let condition = json!({
-            "type": "DisruptionTarget",
-            "status": "True",
-            "reason": "DeletionByGpuNodeAgent",
-            "message": format!("The node is going ({reason}), and the pod could not be evicted in time"),
-            "lastTransitionTime": format!("{:.0}", Timestamp::now()),
-        });
-        self.patch_pod_status(pod, json!({ "status": { "conditions": [condition] } }))
-            .await
-    }
-
     async fn delete(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {
-        let deleted =
-            self.call(|_| pods_beside(pod).delete(&pod.name, &deletion(pod, grace_seconds)));
+        let deleted = self.call(|_| pod.id().deleting(grace_seconds));
         deleted.await.map(|IgnoredAny| ())
     }
 }

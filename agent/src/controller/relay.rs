@@ -33,10 +33,10 @@ enum Disposal {
     Foreign,
 }
 
-struct Relay {
+struct Relay<'a> {
     aws: Aws,
     queue: Queue,
-    fleet: Fleet,
+    fleet: &'a Fleet,
     /// How long a notice waits for its Node to register.
     node_wait: Duration,
     counts: RefCell<BTreeMap<Disposal, u64>>,
@@ -45,6 +45,15 @@ struct Relay {
 /// Runs until it is asked to stop, or until the queue turns out to be unusable.
 pub async fn run(queue_url: &url::Url, node_wait: Duration) -> Result<()> {
     let stop = notify::stop_request()?;
+    let fleet = Fleet::connect().await?;
+    tokio::select! {
+        () = stop => Ok(()),
+        ended = serve(&fleet, queue_url, node_wait) => ended,
+    }
+}
+
+/// Returns only when the queue turns out to be unusable.
+pub async fn serve(fleet: &Fleet, queue_url: &url::Url, node_wait: Duration) -> Result<()> {
     let imds = Imds::from_env()?;
     let region = match region_of(queue_url) {
         Some(region) => region,
@@ -54,13 +63,12 @@ pub async fn run(queue_url: &url::Url, node_wait: Duration) -> Result<()> {
     let relay = Relay {
         queue: aws.queue(queue_url.as_str()),
         aws,
-        fleet: Fleet::connect().await?,
+        fleet,
         node_wait,
         counts: RefCell::default(),
     };
     tracing::info!(step = "relaying", queue = %queue_url, "relaying notices to Nodes");
     tokio::select! {
-        () = stop => Ok(()),
         never = relay.fleet.follow() => never,
         ended = futures::future::try_join_all((0..RECEIVERS).map(|_| relay.receive())) => ended.map(drop),
     }
@@ -77,7 +85,7 @@ fn region_of(queue_url: &url::Url) -> Option<Region> {
         .ok()
 }
 
-impl Relay {
+impl Relay<'_> {
     async fn receive(&self) -> Result<()> {
         let mut retrier = Retrier::new("receive from the queue", Pace::Steady);
         loop {

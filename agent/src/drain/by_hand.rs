@@ -9,9 +9,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::schedule::{Schedule, Turns, holds};
-use super::{Deadline, DrainReason, Drainer, Goal, Order, Status, notice_file};
+use super::{Deadline, DrainReason, Drainer, Goal, Order, Status, notice_file, pod_files};
 use crate::cluster::events::EventQueue;
-use crate::cluster::{Balancers, Cause, Cluster, CordonChange, NodeView, OwnNode, PodList};
+use crate::cluster::{Balancers, Cause, Cluster, CordonChange, NodeView, OwnNode, Pod, PodList};
 use crate::host::Root;
 use crate::host::clock::Clock;
 use crate::host::containers::Containers;
@@ -21,7 +21,9 @@ use crate::settings::interruption::Drain;
 
 /// After a hard deadline or the longest hold, the time that pods get to finish going.
 const LAST_WAIT: Duration = Duration::from_secs(60);
-/// For the last Events, and for each annotation that is taken back.
+/// For the last Events, of which each pod has one or two.
+const EVENT_WAIT: Duration = Duration::from_secs(10);
+/// For each annotation that is taken back.
 const SHORT_WAIT: Duration = Duration::from_secs(3);
 
 /// Held while a drain by hand runs.
@@ -87,12 +89,13 @@ pub async fn preview(
         .context("cannot list the node's pods")?;
     let order = order(within);
     let after = |time: Timestamp| time.duration_since(order.started).as_secs().max(0);
-    let turns = Turns::among(pods.iter().filter(|pod| !pod.stays));
+    let leaves = |pod: &Pod| !pod.stays && !pod.finished;
+    let turns = Turns::among(pods.iter().filter(|pod| leaves(pod)));
     let planned = pods.iter().map(|pod| {
-        let schedule = (!pod.stays).then(|| Schedule::new(pod, &order, settings, &turns));
+        let schedule = leaves(pod).then(|| Schedule::new(pod, &order, settings, &turns));
         Planned {
             pod: pod.title(),
-            action: if pod.stays {
+            action: if !leaves(pod) {
                 "leave"
             } else if holds(pod, &order) {
                 "hold"
@@ -162,7 +165,7 @@ pub async fn drain_now(
             _ = progress.wait_for(recorded) => {}
             () = sleep(time_limit) => {}
         }
-        let _ = timeout(SHORT_WAIT, drainer.events.flushed()).await;
+        let _ = timeout(EVENT_WAIT, drainer.events.flushed()).await;
         false
     };
     let is_called_off = tokio::select! {
@@ -213,14 +216,10 @@ pub async fn undo(root: &Root, causes: &[Cause]) -> Result<Vec<String>> {
     // While the daemon has a cause of its own, what the pods were told may be its doing.
     if !cordon.is_placed_for(Cause::Health) && !cordon.is_placed_for(Cause::Notice) {
         notice_file::remove(root)?;
-        for pod in node
-            .pods()
-            .await?
-            .iter()
-            .filter(|pod| pod.told && pod.deleted_by.is_none())
-        {
-            if let Err(error) = retry(SHORT_WAIT, || node.tell(pod, None)).await {
-                tracing::warn!(pod = pod.title(), %error, "cannot take back a pod's notice");
+        for pod in node.pods().await?.iter().filter(|pod| pod.has_traces()) {
+            pod_files::remove(root, &pod.uid)?;
+            if let Err(error) = retry(SHORT_WAIT, || node.take_back(pod)).await {
+                tracing::warn!(pod = pod.title(), %error, "cannot take back the notice of {}", pod.title());
             }
         }
     }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Order;
 use super::steps::Local;
-use crate::cluster::Pod;
+use crate::cluster::{Pod, PodList};
+use crate::host::Root;
 use crate::host::containers::{Runtime, Signal};
 use crate::host::state::{self, Stored};
 use crate::retry::Outage;
@@ -27,6 +28,9 @@ pub struct Sent {
     /// Container IDs. Kubelet restarts what we stop, and the new ones get their turn.
     terminated: BTreeSet<String>,
     killed: BTreeSet<String>,
+    /// The pods whose warning stands for as long as their gang's order does.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    for_gang: BTreeSet<String>,
 }
 
 impl Stored for Sent {
@@ -43,16 +47,64 @@ impl Sent {
             *started == order.started || *reason == order.reason.to_string()
         })
     }
+
+    pub fn end_drain(&mut self) {
+        let Self {
+            mut warned,
+            for_gang,
+            ..
+        } = std::mem::take(self);
+        warned.retain(|uid, _| for_gang.contains(uid));
+        (self.warned, self.for_gang) = (warned, for_gang);
+    }
+
+    pub fn save(&self, root: &Root) {
+        match *self == Self::default() {
+            true => drop(state::remove::<Self>(root)),
+            false => state::remember(root, self),
+        }
+    }
+
+    /// A warning that was only for a gang ends with its order.
+    fn follow_gangs(&mut self, pods: &PodList) {
+        let has_order = |uid: &String| {
+            pods.by_uid
+                .get(uid)
+                .is_some_and(|pod| pod.gang_order.is_some())
+        };
+        if self.drain.is_none() {
+            self.warned
+                .retain(|uid, _| has_order(uid) || !self.for_gang.contains(uid));
+        }
+        self.for_gang = self
+            .warned
+            .keys()
+            .filter(|uid| has_order(uid))
+            .cloned()
+            .collect();
+    }
+
+    fn is_new(&mut self, pod: &Pod, step: Local) -> bool {
+        match (step, self.warned.get_mut(&pod.uid)) {
+            (Local::Warn(time), Some(old)) => {
+                // Time that is added later can be cut again.
+                *old = time.max(*old);
+                time + NEWS < *old
+            }
+            (Local::WarnOnce(_), Some(_)) => false,
+            _ => true,
+        }
+    }
 }
 
-pub struct Signaller<'a, R> {
-    containers: &'a mut R,
+pub struct Signaller<R> {
+    pub containers: R,
     pub sent: Sent,
     outage: Outage,
 }
 
-impl<'a, R: Runtime> Signaller<'a, R> {
-    pub fn new(containers: &'a mut R, sent: Sent) -> Self {
+impl<R: Runtime> Signaller<R> {
+    pub fn new(containers: R, sent: Sent) -> Self {
         Self {
             containers,
             sent,
@@ -60,83 +112,77 @@ impl<'a, R: Runtime> Signaller<'a, R> {
         }
     }
 
-    /// Takes the steps that have not been taken yet, and says whether `sent` has changed.
-    pub fn take(&mut self, order: &Order, mut steps: Vec<(&Pod, Local)>) -> bool {
-        let drain = Some((order.reason.to_string(), order.started));
-        let mut changed = std::mem::replace(&mut self.sent.drain, drain) != self.sent.drain;
-        steps.retain(
-            |(pod, step)| match (step, self.sent.warned.get_mut(&pod.uid)) {
-                (Local::Warn(time), Some(old)) => {
-                    // Time that is added later can be cut again.
-                    changed |= *time > *old;
-                    *old = *time.max(old);
-                    *time + NEWS < *old
-                }
-                _ => true,
-            },
-        );
-        if steps.is_empty() {
-            return changed;
+    /// Takes the steps that have not been taken yet, and returns them.
+    pub fn take<'p>(
+        &mut self,
+        order: Option<&Order>,
+        pods: &PodList,
+        mut steps: Vec<(&'p Pod, Local)>,
+    ) -> Vec<(&'p Pod, Local)> {
+        if let Some(order) = order {
+            self.sent.drain = Some((order.reason.to_string(), order.started));
         }
-        if let Err(error) = self.containers.refresh() {
+        steps.retain(|&(pod, step)| self.sent.is_new(pod, step));
+        if !steps.is_empty()
+            && let Err(error) = self.containers.refresh()
+        {
             self.outage.failed(error);
         }
-        let before = self.sent.clone();
-        for (pod, step) in steps {
-            self.take_one(pod, step);
-        }
-        changed || self.sent != before
+        steps.retain(|&(pod, step)| self.take_one(pod, step));
+        self.sent.follow_gangs(pods);
+        steps
     }
 
-    fn take_one(&mut self, pod: &Pod, step: Local) {
+    fn take_one(&mut self, pod: &Pod, step: Local) -> bool {
         let (signal, mut done) = match step {
             Local::Terminate => (Signal::SIGTERM, Some(&mut self.sent.terminated)),
             Local::Kill => (Signal::SIGKILL, Some(&mut self.sent.killed)),
-            Local::Warn(time) => {
+            Local::Warn(time) | Local::WarnOnce(time) => {
                 self.sent.warned.insert(pod.uid.clone(), time);
-                let Some(signal) = pod.signal.as_deref().and_then(parse) else {
-                    tracing::warn!(
-                        pod = pod.title(),
-                        signal = pod.signal,
-                        "ignoring gpu-node-agent/signal; name one that can be caught, such as SIGUSR1"
-                    );
-                    return;
-                };
-                (signal, None)
+                match pod.signal.as_deref().and_then(parse) {
+                    Some(signal) => (signal, None),
+                    None => return true,
+                }
             }
         };
+        let mut is_taken = done.is_none();
         for container in self.containers.of_pod(&pod.uid) {
-            // As under kubelet, sidecars keep serving while the others shut down.
-            let spared = step == Local::Terminate && pod.sidecars.contains(&container.name);
-            if spared
-                || done
-                    .as_ref()
-                    .is_some_and(|done| done.contains(&container.id))
-            {
+            let is_meant = match &done {
+                None => pod.signals(&container.name),
+                // As under kubelet, sidecars keep serving while the others shut down.
+                Some(_) if step == Local::Terminate && pod.sidecars.contains(&container.name) => {
+                    false
+                }
+                Some(done) => !done.contains(&container.id),
+            };
+            if !is_meant {
                 continue;
             }
             match self.containers.signal(container, signal) {
                 Ok(true) => {
+                    is_taken = true;
                     if let Some(done) = &mut done {
                         done.insert(container.id.clone());
                     }
+                    let (title, name) = (pod.title(), &container.name);
                     tracing::info!(
                         step = "signal",
-                        pod = pod.title(),
-                        container = container.name,
+                        pod = title,
+                        container = name,
                         signal = signal.as_str(),
-                        "signalled a container"
+                        "sent {signal} to container {name} of {title}"
                     );
                 }
                 Ok(false) => {}
                 Err(error) => self.outage.failed(error),
             }
         }
+        is_taken
     }
 }
 
 /// `SIGUSR1`, `usr1` or `10`, if a program can catch it.
-fn parse(text: &str) -> Option<Signal> {
+pub fn parse(text: &str) -> Option<Signal> {
     let text = text.trim().to_uppercase();
     let signal = match text.parse::<i32>() {
         Ok(number) => Signal::try_from(number),

@@ -7,8 +7,8 @@ use anyhow::Result;
 use futures::{StreamExt, stream};
 use tokio::time::sleep;
 
-use super::roster::Role;
-use super::run::Lists;
+use super::lists::Lists;
+use super::roster::{Role, Stopped};
 use super::{DrainReason, Drainer, ManualDrain, Status, notice_file, requests};
 use crate::cluster::{Cluster, Pod};
 use crate::host::state;
@@ -32,7 +32,7 @@ impl<C: Cluster> Drainer<'_, C> {
 
     fn remove_files(&self, spare_manual: bool) -> Result<()> {
         let removals = [
-            self.forget(),
+            state::remove::<Stopped>(self.root),
             match spare_manual {
                 true if notice_file::is_of_manual_drain(self.root) => Ok(()),
                 true => notice_file::remove(self.root),
@@ -51,7 +51,7 @@ impl<C: Cluster> Drainer<'_, C> {
                 .told_of
                 .as_ref()
                 .is_some_and(|(reason, _)| *reason == manual);
-            pod.told && pod.deleted_by.is_none() && !(spare_manual && is_manual)
+            pod.has_traces() && !(spare_manual && is_manual)
         };
         let mut pods = self.pods.subscribe();
         let mut retrier = Retrier::new("take back what pods were told", Pace::Steady);
@@ -63,7 +63,7 @@ impl<C: Cluster> Drainer<'_, C> {
                     .filter(is_stale)
                     .cloned(),
             );
-            let answers = stream::iter(&stale).map(|pod| self.cluster.tell(pod, None));
+            let answers = stream::iter(&stale).map(|pod| self.cluster.take_back(pod));
             let answers: Vec<_> = answers.buffer_unordered(PODS_AT_ONCE).collect().await;
             if let Some(error) = answers.into_iter().find_map(Result::err) {
                 retrier.failed(error).await;

@@ -8,10 +8,13 @@ use serde::{Deserialize, Serialize};
 use crate::settings::interruption::Drain;
 use crate::settings::{self, notice_kind};
 
+/// Under all but the first, the pods that have a gang's order follow it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Goal {
-    /// It is not known whether there should be a drain, so nothing is touched.
+    /// Nothing is touched, as in a dry run.
     #[default]
+    Inactive,
+    /// It is not known whether there should be a drain, so what one left stays.
     Undecided,
     /// Nothing of any drain is to be left on the node or its pods.
     NoDrain {

@@ -1,72 +1,118 @@
-//! Sending a drain's requests to the API server, and logging how they went.
+//! Sending a drain's requests to the API server, and telling people how they went.
 
 use std::time::Duration;
 
-use super::DrainReason;
+use super::Drainer;
+use super::schedule::{Origin, Schedule};
 use super::steps::Request;
+use super::telling::Word;
 use crate::cluster::events::{EventQueue, EventReason};
-use crate::cluster::{Cluster, ClusterError, Pod};
+use crate::cluster::{Cluster, ClusterError, Edit, Mark, Owner, Pod, PodUpdate};
 
 /// The condition matters less than the SIGTERM that waits behind it.
 const MARK_TIMEOUT: Duration = Duration::from_millis(800);
 
-pub async fn send(
-    cluster: &impl Cluster,
-    events: &EventQueue,
-    pod: &Pod,
-    request: Request,
-    reason: DrainReason,
-) -> Result<(), ClusterError> {
-    let title = pod.title();
-    match request {
-        Request::Tell(None) => cluster.tell(pod, None).await?,
-        Request::Tell(Some((reason, time))) => {
-            cluster.tell(pod, Some((&reason.to_string(), time))).await?;
-            tracing::info!(
-                step = "tell",
-                pod = title,
-                deadline = format!("{time:.0}"),
-                "told a pod when it will be stopped"
-            );
-        }
-        Request::Evict { grace } => {
-            cluster.evict(pod, grace).await?;
-            tracing::info!(
-                step = "evict",
-                pod = title,
-                grace_seconds = grace,
-                "evicted a pod"
-            );
-        }
-        Request::Force { grace } => {
-            let _ = tokio::time::timeout(
-                MARK_TIMEOUT,
-                cluster.mark_disrupted(pod, &reason.to_string()),
-            )
-            .await;
-            cluster.delete(pod, grace).await?;
-            tracing::warn!(
-                step = "delete",
-                pod = title,
-                grace_seconds = grace,
-                "deleted a pod that could not be evicted in time"
-            );
-            events.add(
-                EventReason::DisruptionBudgetOverridden,
-                format!("Deleted {title} at the last moment before the deadline"),
-            );
-        }
-        Request::Shorten { grace } => {
-            cluster.delete(pod, grace).await?;
-            tracing::info!(
-                step = "shorten",
-                pod = title,
-                grace_seconds = grace,
-                "shortened a grace period to fit the deadline"
-            );
-        }
+/// Why a pod has to go, for its owner.
+pub fn cause(pod: &Pod, schedule: &Schedule, node: Option<&str>) -> String {
+    match (schedule.origin, &pod.gang_order) {
+        (Origin::Gang, Some(order)) => order.cause(),
+        _ => format!("{} on {}", schedule.reason(pod), node.unwrap_or("its node")),
     }
-    Ok(())
+}
+
+impl<C: Cluster> Drainer<'_, C> {
+    pub(super) async fn send(
+        &self,
+        node: &str,
+        pod: &Pod,
+        schedule: &Schedule,
+        request: &Request,
+    ) -> Result<(), ClusterError> {
+        let (cluster, now) = (self.cluster, self.clock.now());
+        let cause = &cause(pod, schedule, Some(node));
+        let owner = Owner {
+            events: self.events,
+            pod: &pod.id(),
+            cause,
+        };
+        let marking = |is_forced| PodUpdate {
+            mark: Edit::Set(Mark {
+                cause: cause.clone(),
+                at: now,
+                is_forced,
+            }),
+            ..PodUpdate::default()
+        };
+        match *request {
+            Request::Tell(Word::Notice(ref reason, time)) => {
+                let told = Edit::Set((reason.clone(), time));
+                cluster
+                    .update(
+                        pod,
+                        &PodUpdate {
+                            told,
+                            ..marking(false)
+                        },
+                    )
+                    .await?;
+                owner.told(reason, time);
+            }
+            Request::Tell(Word::Correction(ref reason, time)) => {
+                let told = Edit::Set((reason.clone(), time));
+                cluster
+                    .update(
+                        pod,
+                        &PodUpdate {
+                            told,
+                            ..PodUpdate::default()
+                        },
+                    )
+                    .await?;
+            }
+            Request::Tell(Word::RenewMark) => cluster.update(pod, &marking(false)).await?,
+            Request::Tell(Word::Refresh) => {
+                cluster
+                    .update(
+                        pod,
+                        &PodUpdate {
+                            refresh: Some(now),
+                            ..PodUpdate::default()
+                        },
+                    )
+                    .await?
+            }
+            Request::Tell(Word::TakeBack) => cluster.take_back(pod).await?,
+            Request::Evict { grace } => {
+                cluster.evict(pod, grace).await?;
+                owner.evicted(grace, now);
+            }
+            Request::Force { grace } => {
+                let _ =
+                    tokio::time::timeout(MARK_TIMEOUT, cluster.update(pod, &marking(true))).await;
+                cluster.delete(pod, grace).await?;
+                owner.forced(grace, now);
+                self.events.add(
+                    EventReason::DisruptionBudgetOverridden,
+                    format!(
+                        "Deleted {} at the last moment before the deadline",
+                        owner.pod
+                    ),
+                );
+            }
+            Request::Shorten { grace } => {
+                cluster.delete(pod, grace).await?;
+                let title = pod.title();
+                tracing::info!(
+                    step = "shorten",
+                    pod = title,
+                    grace_seconds = grace,
+                    "shortened the grace period of {title} to {grace} s, to fit the deadline"
+                );
+                owner.stopping("Given less time", grace, pod.deleted_at.unwrap_or(now));
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn report_stuck(events: &EventQueue, pod: &Pod) {
@@ -74,7 +120,7 @@ pub fn report_stuck(events: &EventQueue, pod: &Pod) {
     tracing::warn!(
         step = "stuck",
         pod = title,
-        "a pod is still Terminating long past its grace; no longer waiting for it"
+        "{title} is still Terminating long past its grace; no longer waiting for it"
     );
     events.add(
         EventReason::PodStuckTerminating,
@@ -87,7 +133,7 @@ pub fn report_returned(events: &EventQueue, pod: &Pod) {
     tracing::warn!(
         step = "returned",
         pod = title,
-        "a stopped pod's replacement came back to the node; leaving it"
+        "{title} replaces a pod that was stopped here; leaving it"
     );
     events.add(
         EventReason::PodReturned,

@@ -17,7 +17,7 @@ pub enum Role {
     Leaving,
     /// It belongs to the node.
     Staying,
-    /// Its containers have ended and it is deleted. Only a finalizer keeps it listed.
+    /// Its containers have ended. It stays for its logs, or for a finalizer.
     Ended,
     /// It is still Terminating, long past its grace.
     Stuck,
@@ -30,6 +30,7 @@ impl Role {
     pub fn of(pod: &Pod, now: Timestamp) -> Self {
         match pod.deleted_by {
             _ if pod.stays => Self::Staying,
+            None if pod.finished => Self::Ended,
             Some(_) if pod.finished && pod.has_finalizers => Self::Ended,
             Some(end) if now >= end + STUCK_AFTER => Self::Stuck,
             _ => Self::Leaving,

@@ -9,6 +9,8 @@ use crate::settings::interruption::Drain;
 use crate::settings::notice_kind::Kind;
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
+/// How long evictions wait for the cordon, without which the pods would come back.
+const CORDON_WAIT: SignedDuration = SignedDuration::from_secs(3);
 /// Room to kill a container that has outstayed its grace.
 const LEAST_MARGIN: SignedDuration = SignedDuration::from_secs(2);
 /// The most that the last turn takes from the other pods' time.
@@ -61,8 +63,19 @@ impl Turns {
     }
 }
 
+/// Whose order a pod's schedule follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Node(DrainReason),
+    /// The pod carries it.
+    Gang,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Schedule {
+    pub origin: Origin,
+    /// Before this only its last moment has it evicted.
+    pub opens_at: Timestamp,
     /// When eviction is first asked for, at the latest.
     pub evict_at: Timestamp,
     /// Its turn has not come, and no deadline presses, so `evict_at` does not hold.
@@ -94,13 +107,23 @@ fn asks_to_hold(pod: &Pod) -> bool {
     policy.trim().eq_ignore_ascii_case("hold")
 }
 
+fn has_exited(pod: &Pod, since: Timestamp) -> bool {
+    // Kubelet gives exit times in whole seconds.
+    pod.exited_since
+        .is_some_and(|time| time.as_second() >= since.as_second())
+}
+
 /// Whether the pod asks to run on, and still has something to run on for.
 pub fn holds(pod: &Pod, order: &Order) -> bool {
-    // Kubelet gives exit times in whole seconds.
-    let has_exited = pod
-        .exited_since
-        .is_some_and(|time| time.as_second() >= order.started.as_second());
-    asks_to_hold(pod) && pod.running && !has_exited
+    asks_to_hold(pod) && pod.running && !has_exited(pod, order.started)
+}
+
+/// When evictions may start.
+pub fn opens_at(order: &Order) -> Timestamp {
+    match order.cordoned {
+        true => Timestamp::MIN,
+        false => order.started + CORDON_WAIT,
+    }
 }
 
 impl Schedule {
@@ -114,7 +137,8 @@ impl Schedule {
             turn == Turn::Tolerating && cutoff.is_some_and(|it| own_end > it.end);
         let waiting = turn > turns.current && !needs_all_the_time;
         let is_needed = waiting && turn == Turn::Last;
-        let wanted = if holding || waiting {
+        // A pod that is about to be finished keeps its logs if it is not evicted.
+        let wanted = if holding || waiting || pod.finishing {
             let longest = order
                 .open_since
                 .map(|since| since + span(settings.max_seconds));
@@ -134,6 +158,8 @@ impl Schedule {
             .min();
         let evict_at = latest.unwrap_or(order.started).max(order.started);
         Self {
+            origin: Origin::Node(order.reason),
+            opens_at: opens_at(order),
             evict_at,
             waits_without_end: is_needed && latest.is_none(),
             warn_at: match latest {
@@ -147,6 +173,47 @@ impl Schedule {
                 .filter(|_| order.reason != DrainReason::Notice(Kind::AsgTerminate)),
             own_grace: pod.grace_seconds,
             min_grace: settings.min_grace_seconds.0,
+        }
+    }
+
+    /// The schedule that its gang's order gives a pod, or `own`, if the node's drain stops it no later.
+    /// An order brings no cutoff, so it overrides no budget and cuts no grace.
+    pub fn with_gang(pod: &Pod, own: Option<Self>) -> Option<Self> {
+        let Some(gang) = pod.gang_order.as_ref().filter(|_| !pod.finishing) else {
+            return own;
+        };
+        // Whatever its own policy: were it to go sooner, it would end the others' holds.
+        let evict_at = match gang.deadline {
+            Some(deadline) if !gang.stop && !has_exited(pod, gang.since) => deadline,
+            _ => gang.since,
+        };
+        let is_sooner =
+            |own: &Self| !own.waits_without_end && own.evict_at.as_second() <= evict_at.as_second();
+        if own.as_ref().is_some_and(is_sooner) {
+            return own;
+        }
+        let own_warning = own.map_or(Timestamp::MAX, |own| own.warn_at);
+        Some(Self {
+            origin: Origin::Gang,
+            opens_at: Timestamp::MIN,
+            evict_at,
+            waits_without_end: false,
+            warn_at: gang.deadline.map_or(own_warning, |_| Timestamp::MIN),
+            cutoff: own.and_then(|own| own.cutoff),
+            node_lasts_until: own.and_then(|own| own.node_lasts_until),
+            own_grace: pod.grace_seconds,
+            min_grace: own.map_or(0, |own| own.min_grace),
+        })
+    }
+
+    /// As the pod is told it.
+    pub fn reason(&self, pod: &Pod) -> String {
+        match (self.origin, &pod.gang_order) {
+            (Origin::Node(reason), _) => reason.to_string(),
+            (Origin::Gang, order) => order
+                .as_ref()
+                .map(|it| it.reason.clone())
+                .unwrap_or_default(),
         }
     }
 
@@ -215,186 +282,4 @@ impl Cutoff {
 }
 
 #[cfg(test)]
-pub mod tests {
-    use super::*;
-
-    pub fn at(second: i64) -> Timestamp {
-        Timestamp::from_second(1_800_000_000 + second).unwrap()
-    }
-
-    pub fn order(deadline: Option<i64>) -> Order {
-        Order {
-            reason: DrainReason::Manual,
-            started: at(0),
-            deadline: deadline.map(|second| Deadline {
-                at: at(second),
-                since: at(0),
-            }),
-            open_since: deadline.is_none().then(|| at(0)),
-            hold_limit: None,
-            cordoned: true,
-        }
-    }
-
-    pub fn pod(grace_seconds: u32, on_notice: &str) -> Pod {
-        Pod {
-            grace_seconds,
-            running: true,
-            on_notice: Some(on_notice.into()),
-            ..Pod::default()
-        }
-    }
-
-    impl Schedule {
-        pub fn alone(pod: &Pod, order: &Order, settings: &Drain) -> Self {
-            Self::new(pod, order, settings, &Turns::among([pod]))
-        }
-    }
-
-    fn schedule(pod: &Pod, deadline: Option<i64>) -> Schedule {
-        Schedule::alone(pod, &order(deadline), &Drain::default())
-    }
-
-    #[test]
-    fn grace_is_fitted_to_the_time_left() {
-        assert_eq!(schedule(&pod(30, "evict"), Some(120)).grace(at(0)), 30);
-        assert_eq!(schedule(&pod(600, "evict"), Some(120)).grace(at(0)), 115);
-        assert_eq!(schedule(&pod(600, "evict"), Some(120)).grace(at(117)), 1);
-        assert_eq!(schedule(&pod(600, "evict"), None).grace(at(0)), 600);
-    }
-
-    #[test]
-    fn the_last_moment_leaves_the_pods_grace_or_the_minimum() {
-        for (own, last_moment, given) in [(10, 104, 10), (60, 54, 60), (600, 84, 31)] {
-            let schedule = schedule(&pod(own, "evict"), Some(120));
-            assert_eq!(
-                (schedule.evict_at, schedule.cutoff.unwrap().force_at),
-                (at(0), at(last_moment))
-            );
-            assert_eq!(schedule.grace(at(last_moment)), given);
-        }
-    }
-
-    #[test]
-    fn a_hold_lasts_to_the_last_moment_or_the_maximum() {
-        assert_eq!(schedule(&pod(10, " Hold"), Some(120)).evict_at, at(104));
-        assert_eq!(schedule(&pod(10, "hold"), None).evict_at, at(900));
-    }
-
-    #[test]
-    fn a_hold_ends_when_the_pod_exits_and_never_starts_for_one_that_waits() {
-        let exited = |second| Pod {
-            exited_since: Some(at(second)),
-            ..pod(10, "hold")
-        };
-        assert_eq!(schedule(&exited(3), Some(120)).evict_at, at(0));
-        assert_eq!(schedule(&exited(-60), Some(120)).evict_at, at(104));
-        assert_eq!(
-            schedule(
-                &Pod {
-                    running: false,
-                    ..pod(10, "hold")
-                },
-                Some(120)
-            )
-            .evict_at,
-            at(0)
-        );
-    }
-
-    #[test]
-    fn a_delay_never_costs_a_pod_its_grace() {
-        let settings = Drain {
-            delay_seconds: Seconds(60),
-            ..Drain::default()
-        };
-        assert_eq!(
-            Schedule::alone(&pod(30, "evict"), &order(Some(120)), &settings).evict_at,
-            at(60)
-        );
-        assert_eq!(
-            Schedule::alone(&pod(90, "evict"), &order(Some(120)), &settings).evict_at,
-            at(24)
-        );
-    }
-
-    #[test]
-    fn a_deadline_that_has_passed_means_at_once_with_the_minimum() {
-        let schedule = schedule(&pod(600, "hold"), Some(-5));
-        assert_eq!((schedule.evict_at, schedule.grace(at(0))), (at(0), 30));
-        assert!(schedule.cutoff.unwrap().force_at <= at(0));
-    }
-
-    #[test]
-    fn a_storage_pod_goes_after_the_job_that_writes_through_it_and_still_in_time() {
-        let (job, storage) = (
-            pod(30, "hold"),
-            Pod {
-                serves_others: true,
-                ..pod(60, "evict")
-            },
-        );
-        let among = |pod, deadline| {
-            Schedule::new(
-                pod,
-                &order(deadline),
-                &Drain::default(),
-                &Turns::among([&job, &storage]),
-            )
-        };
-        let times = |pod| {
-            let schedule = among(pod, Some(120));
-            (schedule.evict_at, schedule.grace(schedule.evict_at))
-        };
-        assert_eq!(
-            [times(&job), times(&storage)],
-            [(at(73), 30), (at(104), 11)]
-        );
-        assert!(among(&storage, None).waits_without_end);
-        assert_eq!(among(&storage, Some(0)).evict_at, at(30));
-        assert_eq!(schedule(&storage, Some(120)).evict_at, at(0));
-    }
-
-    #[test]
-    fn a_job_that_tolerates_the_cordon_waits_for_others_but_keeps_its_grace() {
-        let tolerating = Pod {
-            tolerates_cordon: true,
-            controller: Some("job".into()),
-            ..pod(60, "evict")
-        };
-        let turns = Turns::among([&tolerating, &pod(5, "hold")]);
-        let evict_at = |deadline| {
-            Schedule::new(&tolerating, &order(deadline), &Drain::default(), &turns).evict_at
-        };
-        assert_eq!([evict_at(Some(120)), evict_at(None)], [at(54), at(900)]);
-        assert_eq!(evict_at(Some(60)), at(0));
-        assert_eq!(
-            Schedule::new(&tolerating, &order(None), &Drain::default(), &turns).warn_at,
-            at(0)
-        );
-    }
-
-    #[test]
-    fn a_hold_limit_ends_holds_and_moves_no_last_moment() {
-        for (limit, end) in [
-            (HoldLimit::Until(at(5)), 5),
-            (
-                HoldLimit::Within(Deadline {
-                    at: at(300),
-                    since: at(0),
-                }),
-                264,
-            ),
-        ] {
-            let order = Order {
-                hold_limit: Some(limit),
-                ..order(Some(900))
-            };
-            let schedule = Schedule::alone(&pod(30, "hold"), &order, &Drain::default());
-            assert_eq!(
-                (schedule.evict_at, schedule.cutoff.unwrap().force_at),
-                (at(end), at(864))
-            );
-        }
-    }
-}
+pub mod tests;

@@ -5,8 +5,9 @@ use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
 use super::schedule::Schedule;
-use super::schedule::tests::{at, order, pod};
+use super::schedule::tests::{at, gang_order, order, pod};
 use super::steps::{Local, Progress, Request};
+use super::telling::Word;
 use super::{Deadline, Order};
 use crate::cluster::{ClusterError, Pod};
 use crate::settings::Seconds;
@@ -34,6 +35,8 @@ struct PodHistory {
     overridden: Option<Timestamp>,
     warned: Option<Timestamp>,
     told: Option<Timestamp>,
+    /// Each time that it was given the condition.
+    marked: Vec<Timestamp>,
 }
 
 /// `notices` are pairs of arrival and length. `opens` adds a cause without a deadline.
@@ -69,14 +72,14 @@ fn play(
     let mut now = at(0) - TICK;
     while now < at(HORIZON) && history.gone.is_none_or(|gone| now < gone) {
         now += TICK;
-        let Some(order) = order_at(now, notices, open) else {
+        let own = order_at(now, notices, open).map(|order| Schedule::alone(&pod, &order, settings));
+        let Some(schedule) = Schedule::with_gang(&pod, own) else {
             continue;
         };
-        let schedule = Schedule::alone(&pod, &order, settings);
-        progress.observe(&schedule, now);
-        for step in progress.local(&pod, &order, &schedule, now) {
+        progress.observe(&pod, &schedule, now);
+        for step in progress.local(&pod, &schedule, now) {
             match step {
-                Local::Warn(_) => _ = history.warned.get_or_insert(now),
+                Local::Warn(_) | Local::WarnOnce(_) => _ = history.warned.get_or_insert(now),
                 Local::Terminate => {
                     history.terminated.get_or_insert(now);
                     history.overridden.get_or_insert(now);
@@ -84,8 +87,8 @@ fn play(
                 Local::Kill => history.gone = Some(now),
             }
         }
-        if let Some(request) = progress.request(&pod, &order, &schedule, now) {
-            progress.sent(request, now);
+        if let Some(request) = progress.request(&pod, &schedule, now) {
+            progress.sent(&request, now);
             let delay = if let Server::Unreachable(seconds) = server {
                 seconds
             } else {
@@ -96,14 +99,19 @@ fn play(
         let Some((request, _)) = pending.extract_if(.., |(_, due)| *due <= now).next() else {
             continue;
         };
-        let result = match (server, request) {
+        let result = match (server, request.clone()) {
             (Server::Unreachable(_), _) => Err(ClusterError::Unreachable(String::new())),
             (Server::Refusing(code), Request::Evict { .. }) => Err(ClusterError::Answer {
                 code,
                 message: "it would violate the pod's disruption budget".into(),
             }),
-            (_, Request::Tell(news)) => {
-                history.told = news.map(|(_, time)| time);
+            (_, Request::Tell(word)) => {
+                if let Word::Notice(_, time) | Word::Correction(_, time) = word {
+                    history.told = Some(time);
+                }
+                if matches!(word, Word::Notice(..) | Word::RenewMark) {
+                    history.marked.push(now);
+                }
                 Ok(())
             }
             (
@@ -125,17 +133,20 @@ fn play(
                 Ok(())
             }
         };
-        progress.answered(request, &result, now);
+        progress.answered(&request, &result, now);
     }
     history
 }
 
 fn pods() -> impl Strategy<Value = Pod> {
     let grace = prop_oneof![0..130u32, Just(600), Just(u32::MAX)];
-    (grace, any::<bool>(), any::<bool>()).prop_map(|(grace, hold, signal)| Pod {
-        signal: signal.then(|| "SIGUSR1".into()),
-        ..pod(grace, if hold { "hold" } else { "evict" })
-    })
+    (grace, any::<bool>(), any::<bool>(), any::<bool>()).prop_map(
+        |(grace, hold, signal, reads_annotations)| Pod {
+            reads_annotations,
+            signal: signal.then(|| "SIGUSR1".into()),
+            ..pod(grace, if hold { "hold" } else { "evict" })
+        },
+    )
 }
 
 fn servers() -> impl Strategy<Value = Server> {
@@ -161,9 +172,11 @@ proptest! {
 
     #[test]
     fn no_pod_outlives_a_deadline_or_dies_unwarned(
-        pod in pods(), server in servers(), settings in settings(), open: bool,
+        mut pod in pods(), server in servers(), settings in settings(), open: bool,
+        gang in prop::option::of((0..400i64, any::<bool>())),
         notices in prop::collection::vec((0..200i64, 8..400i64), 1..4),
     ) {
+        pod.gang_order = gang.and_then(|(deadline, stop)| gang_order(Some(deadline), stop));
         let deadline = notices.iter().map(|(arrival, length)| at(arrival + length)).min().unwrap();
         let history = play(pod.clone(), server, &settings, &notices, open);
         let (terminated, gone) = (history.terminated.unwrap(), history.gone.unwrap());
@@ -179,6 +192,27 @@ proptest! {
         let overridden = history.overridden.unwrap();
         prop_assert!(overridden >= force_at && overridden <= force_at.max(at(0)) + SignedDuration::from_secs(1), "{history:?}");
         prop_assert!(force_at < at(3) || history.told.is_some_and(|told| told <= overridden), "{history:?}");
+    }
+
+    #[test]
+    fn a_pod_that_may_leave_on_its_signal_has_the_condition_from_then_on(settings in settings(), length in 8..690i64, grace in 0..130u32) {
+        let pod = Pod { signal: Some("SIGTERM".into()), ..pod(grace, "hold") };
+        let history = play(pod, Server::Willing, &settings, &[(0, length)], false);
+        let (warned, terminated) = (history.warned.unwrap(), history.terminated.unwrap());
+        prop_assume!(warned < terminated);
+        prop_assert!(history.marked[0] <= warned, "{history:?}");
+        let times = [&history.marked[..], &[terminated]].concat();
+        prop_assert!(times.windows(2).all(|pair| pair[1].duration_since(pair[0]).as_secs() < 100), "{history:?}");
+    }
+
+    #[test]
+    fn a_gangs_order_stops_a_pod_at_its_time_and_overrides_nothing(mut pod in pods(), server in servers(), deadline in 0..400i64) {
+        pod.gang_order = gang_order(Some(deadline), false);
+        let history = play(pod.clone(), server, &Drain::default(), &[], false);
+        prop_assert_eq!(history.overridden, None);
+        prop_assert_eq!(history.warned.is_some(), pod.signal.is_some());
+        prop_assert_eq!(history.terminated.map(|time| time.as_second()), (server == Server::Willing).then(|| at(deadline + 1).as_second()));
+        prop_assert!(history.told.is_none_or(|told| told == at(deadline)));
     }
 
     #[test]

@@ -3,22 +3,21 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::schedule::Schedule;
-use super::{DrainReason, Order};
+use super::schedule::{Origin, Schedule};
+use super::telling::{Telling, Word};
 use crate::cluster::{ClusterError, Pod};
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
-/// How long evictions wait for the cordon, without which the pods would come back.
-const CORDON_WAIT: SignedDuration = SignedDuration::from_secs(3);
+/// How long a signal waits for the pod's condition, without which its exit counts as a failure.
+const MARK_WAIT: SignedDuration = SignedDuration::from_secs(3);
 /// How long a slow API server is given before a pod is stopped without it.
 const ANSWER_WAIT: SignedDuration = SignedDuration::from_secs(2);
 /// The pause after a refusal.
 const LONG_PAUSE: SignedDuration = SignedDuration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
-    /// Annotate the pod with why and when it will be stopped, or take that back.
-    Tell(Option<(DrainReason, Timestamp)>),
+    Tell(Word),
     Evict {
         grace: u32,
     },
@@ -36,6 +35,8 @@ pub enum Request {
 pub enum Local {
     /// Send the signal that the pod asked for; it will be stopped at this time.
     Warn(Timestamp),
+    /// The same, unless it has had it.
+    WarnOnce(Timestamp),
     Terminate,
     Kill,
 }
@@ -51,11 +52,12 @@ pub struct Progress {
     first_seen: Timestamp,
     /// When its last moment was first seen to have come. A new schedule can put that in the past.
     overdue_since: Option<Timestamp>,
+    /// The same for its eviction and its signal.
+    due_since: Option<Timestamp>,
+    warning_due_since: Option<Timestamp>,
     in_flight: u8,
     forcing: bool,
-    /// What its annotations say.
-    told: Option<(String, Timestamp)>,
-    tell_failed_at: Option<Timestamp>,
+    telling: Telling,
     /// When our deletion was accepted, and the grace that it gave.
     granted: Option<(Timestamp, u32)>,
     /// Whether an eviction has been answered with an error, and whether that was a rule's doing.
@@ -65,32 +67,26 @@ pub struct Progress {
     failed_at: Option<Timestamp>,
 }
 
-/// Whether evictions may start.
-pub fn is_open(order: &Order, now: Timestamp) -> bool {
-    order.cordoned || now >= order.started + CORDON_WAIT
-}
-
-/// Whether a budget or a policy stands behind an error, and not only a busy server.
-/// A 429 or a 500 can be either.
-fn is_refusal(code: u16, message: &str) -> bool {
-    let message = message.to_lowercase().replace(' ', "");
-    let names_a_rule = message.contains("disruptionbudget") || message.contains("deniedtherequest");
-    names_a_rule || code < 500 && !matches!(code, 408 | 429)
-}
-
 impl Progress {
     pub fn new(pod: &Pod, now: Timestamp) -> Self {
         Self {
             first_seen: now,
-            told: pod.told_of.clone(),
+            telling: Telling::new(pod),
             ..Self::default()
         }
     }
 
-    pub fn observe(&mut self, schedule: &Schedule, now: Timestamp) {
-        self.overdue_since = schedule
-            .is_overdue(now)
-            .then(|| self.overdue_since.unwrap_or(now));
+    pub fn observe(&mut self, pod: &Pod, schedule: &Schedule, now: Timestamp) {
+        let note = |since: &mut Option<Timestamp>, has_come: bool| {
+            *since = has_come.then(|| since.unwrap_or(now));
+        };
+        note(&mut self.overdue_since, schedule.is_overdue(now));
+        note(
+            &mut self.due_since,
+            now >= schedule.evict_at && !schedule.waits_without_end,
+        );
+        note(&mut self.warning_due_since, now >= schedule.warn_at);
+        self.telling.observe(pod, now);
     }
 
     /// When the pod's grace began, and when it runs out, if it is going.
@@ -111,11 +107,6 @@ impl Progress {
         self.refused && !pod.finished && self.going(pod).is_none()
     }
 
-    /// A pod that has ended is asked to go like any other, but is not worth insisting on.
-    pub fn is_done_with(&self, pod: &Pod) -> bool {
-        pod.finished && self.declined && self.going(pod).is_none()
-    }
-
     /// When the pod gets its SIGTERM, at the latest that is known.
     pub fn stops_at(&self, pod: &Pod, schedule: &Schedule) -> Option<Timestamp> {
         match (self.going(pod), schedule.cutoff) {
@@ -126,13 +117,7 @@ impl Progress {
         }
     }
 
-    pub fn request(
-        &self,
-        pod: &Pod,
-        order: &Order,
-        schedule: &Schedule,
-        now: Timestamp,
-    ) -> Option<Request> {
+    pub fn request(&self, pod: &Pod, schedule: &Schedule, now: Timestamp) -> Option<Request> {
         let overdue = schedule.is_overdue(now) && !self.has_returned;
         if self.is_in_flight() {
             // A request that hangs, as on a dead webhook, must not outlast the last moment.
@@ -142,50 +127,53 @@ impl Progress {
                 grace: schedule.grace(now),
             });
         }
+        let is_going = self.going(pod).is_some();
         let news = self
-            .news(pod, order, schedule, now)
-            .filter(|_| !self.is_silent);
-        let stop = self
-            .stop(pod, order, schedule, now)
-            .filter(|_| !self.has_returned);
-        match self.tell_failed_at {
-            None if !overdue => news.or(stop),
-            // Annotating is tried again only while that delays nothing.
-            failed => stop.or(news.filter(|_| failed.is_none_or(|time| now >= time + LONG_PAUSE))),
+            .news(pod, schedule, now)
+            .or_else(|| self.telling.renewal(now).filter(|_| !is_going));
+        let news = news.filter(|_| !self.is_silent && !pod.finishing && !pod.finished);
+        let refresh = self.telling.refresh(pod, now).filter(|_| !self.is_silent);
+        let stop = self.stop(pod, schedule, now).filter(|_| !self.has_returned);
+        if !self.telling.has_failed() && !overdue {
+            return news
+                .map(Request::Tell)
+                .or(stop)
+                .or(refresh.map(Request::Tell));
         }
+        // Annotating is tried again only while that delays nothing.
+        let word = news.or(refresh).filter(|_| self.telling.may_try(now));
+        stop.or(word.map(Request::Tell))
     }
 
     /// Annotates a pod that has to wait or asks for a signal, and keeps any annotations true.
-    fn news(
-        &self,
-        pod: &Pod,
-        order: &Order,
-        schedule: &Schedule,
-        now: Timestamp,
-    ) -> Option<Request> {
+    fn news(&self, pod: &Pod, schedule: &Schedule, now: Timestamp) -> Option<Word> {
         let (soon, is_going) = (now + SECOND, self.going(pod).is_some());
-        let time = match (self.stops_at(pod, schedule), &self.told) {
-            (None, told) => return told.is_some().then_some(Request::Tell(None)),
+        let (reason, told) = (schedule.reason(pod), self.telling.told());
+        let waits_for_last_moment = self.refused && schedule.cutoff.is_some();
+        if schedule.origin == Origin::Gang && !waits_for_last_moment {
+            // Any other time would look to the controller like a notice of the pod's own.
+            let time = pod.gang_order.as_ref()?.deadline.filter(|_| !is_going)?;
+            return (told != Some(&(reason.clone(), time))).then_some(Word::Notice(reason, time));
+        }
+        let time = match (self.stops_at(pod, schedule), told) {
+            (None, told) => return told.is_some().then_some(Word::TakeBack),
             (Some(time), None) => {
                 let is_news = time > soon || pod.signal.is_some() && !schedule.is_overdue(now);
                 (is_news && !is_going).then_some(time)?
             }
-            (Some(time), Some((reason, told))) => {
+            (Some(time), Some((told_reason, told))) => {
                 let has_moved = time.as_second() != told.as_second() && time.max(*told) > soon;
                 let time = if is_going { time } else { time.max(now) };
-                (has_moved || *reason != order.reason.to_string()).then_some(time)?
+                (has_moved || *told_reason != reason).then_some(time)?
             }
         };
-        Some(Request::Tell(Some((order.reason, time))))
+        Some(match is_going {
+            true => Word::Correction(reason, time),
+            false => Word::Notice(reason, time),
+        })
     }
 
-    fn stop(
-        &self,
-        pod: &Pod,
-        order: &Order,
-        schedule: &Schedule,
-        now: Timestamp,
-    ) -> Option<Request> {
+    fn stop(&self, pod: &Pod, schedule: &Schedule, now: Timestamp) -> Option<Request> {
         let overdue = |time| schedule.is_overdue(time);
         let pause = if self.refused && !overdue(now) {
             LONG_PAUSE
@@ -208,15 +196,20 @@ impl Progress {
                 .then_some(Request::Shorten { grace });
         }
         let grace = schedule.grace(now);
-        let due = now >= schedule.evict_at && !schedule.waits_without_end;
+        let may_start = match schedule.origin {
+            Origin::Node(_) => now >= schedule.opens_at,
+            // The controller stops a gang together. This is for when it does not.
+            Origin::Gang => self.due_since.is_some_and(|since| now >= since + SECOND),
+        };
         if overdue(now) && self.declined {
             Some(Request::Force { grace })
         } else {
-            (due && (is_open(order, now) || overdue(now))).then_some(Request::Evict { grace })
+            (self.due_since.is_some() && (may_start || overdue(now)))
+                .then_some(Request::Evict { grace })
         }
     }
 
-    pub fn sent(&mut self, request: Request, now: Timestamp) {
+    pub fn sent(&mut self, request: &Request, now: Timestamp) {
         self.in_flight += 1;
         self.last_sent = Some(now);
         self.forcing |= matches!(request, Request::Force { .. });
@@ -224,7 +217,7 @@ impl Progress {
 
     pub fn answered(
         &mut self,
-        request: Request,
+        request: &Request,
         result: &Result<(), ClusterError>,
         now: Timestamp,
     ) {
@@ -232,13 +225,9 @@ impl Progress {
         self.forcing &= self.in_flight > 0;
         self.unreachable = result.as_ref().is_err_and(|error| error.code().is_none());
         match (request, result) {
-            (Request::Tell(news), Ok(())) => {
-                self.told = news.map(|(reason, time)| (reason.to_string(), time));
-                self.tell_failed_at = None;
-            }
-            (Request::Tell(_), Err(_)) => self.tell_failed_at = Some(now),
+            (Request::Tell(word), _) => self.telling.answered(word, result.is_ok(), now),
             (
-                Request::Evict { grace } | Request::Force { grace } | Request::Shorten { grace },
+                &(Request::Evict { grace } | Request::Force { grace } | Request::Shorten { grace }),
                 Ok(()),
             ) => {
                 // The server never lengthens a grace period, nor starts it again.
@@ -247,26 +236,26 @@ impl Progress {
                 self.failed_at = None;
             }
             // 404 and 409 mean that the pod is gone or replaced, as the list will soon show.
-            (Request::Evict { .. }, Err(ClusterError::Answer { code, message }))
+            (Request::Evict { .. }, Err(error @ ClusterError::Answer { code, .. }))
                 if !matches!(code, 401 | 404 | 409) =>
             {
                 self.declined = true;
-                self.refused |= is_refusal(*code, message);
+                self.refused |= error.is_refusal();
                 self.failed_at = Some(now);
             }
             (_, Err(_)) => self.failed_at = Some(now),
         }
     }
 
-    pub fn local(
-        &self,
-        pod: &Pod,
-        order: &Order,
-        schedule: &Schedule,
-        now: Timestamp,
-    ) -> Vec<Local> {
+    pub fn local(&self, pod: &Pod, schedule: &Schedule, now: Timestamp) -> Vec<Local> {
         let mut steps = Vec::new();
-        let asks = pod.signal.is_some() && pod.deleted_by.is_none() && !self.is_silent;
+        // A gang can be told and stopped so quickly that its order comes with the eviction.
+        let gang = pod
+            .gang_order
+            .as_ref()
+            .filter(|_| schedule.origin == Origin::Gang);
+        let is_in_time = pod.deleted_by.is_none() || gang.is_some_and(|it| it.deadline.is_some());
+        let asks = pod.signal.is_some() && is_in_time && !pod.finishing && !self.is_silent;
         if self.has_returned {
             // Signalled any sooner, it would end, and so would each replacement in turn.
             let last_moment = schedule.cutoff.map(|cutoff| cutoff.force_at);
@@ -274,13 +263,22 @@ impl Progress {
                 last_moment.filter(|&time| asks && self.first_seen < time && time <= now);
             return Vec::from_iter(last_moment.map(Local::Warn));
         }
-        // The annotations go first, so that a handler can read them, but are not waited for.
-        let told = self.told.is_some()
-            || self.tell_failed_at.is_some()
-            || now >= order.started + SECOND
-            || schedule.is_overdue(now);
-        if asks && told && now >= schedule.warn_at {
-            steps.push(Local::Warn(schedule.evict_at));
+        let is_marked = self.telling.is_complete(now) || self.going(pod).is_some();
+        let cannot_wait = |since| {
+            self.unreachable
+                || now >= since + MARK_WAIT
+                || schedule.is_overdue(now)
+                || self.telling.has_failed() && self.due_since.is_some()
+        };
+        if asks
+            && self
+                .warning_due_since
+                .is_some_and(|since| is_marked || cannot_wait(since))
+        {
+            steps.push(match gang.is_some_and(|it| it.stop) {
+                true => Local::WarnOnce(schedule.evict_at),
+                false => Local::Warn(schedule.evict_at),
+            });
         }
         let (Some(cutoff), Some(known_since)) = (schedule.cutoff, self.overdue_since) else {
             return steps;
@@ -301,37 +299,5 @@ impl Progress {
             steps.push(Local::Kill);
         }
         steps
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_refusal;
-
-    #[test]
-    fn a_busy_server_is_no_budget() {
-        for (code, message, refusal) in [
-            (
-                429,
-                "Cannot evict pod as it would violate the pod's disruption budget.",
-                true,
-            ),
-            (
-                500,
-                "This pod has more than one PodDisruptionBudget, which the eviction subresource does not support.",
-                true,
-            ),
-            (
-                429,
-                "admission webhook \"migrate.example\" denied the request: moving it",
-                true,
-            ),
-            (403, "namespace a is being terminated", true),
-            (429, "Too many requests, please try again later.", false),
-            (500, "etcdserver: leader changed", false),
-            (503, "", false),
-        ] {
-            assert_eq!(is_refusal(code, message), refusal, "{code} {message}");
-        }
     }
 }

@@ -128,7 +128,7 @@ impl Check {
     }
 
     pub fn log(&self) {
-        tracing::warn!(check = self.name, status = self.status.as_str(), reason = self.reason.to_string(), device = self.device, detail = %self, "a check did not pass");
+        tracing::warn!(check = self.name, status = self.status.as_str(), reason = self.reason.to_string(), device = self.device, detail = %self, "a check did not pass: {self}");
     }
 
     /// Tells one fault from another, while the figures in its message change.

@@ -10,7 +10,7 @@ use nix::libc;
 pub use nix::sys::signal::Signal;
 use serde::Deserialize;
 
-use super::Root;
+use super::{Root, process};
 
 const TASKS: &str = "/run/containerd/io.containerd.runtime.v2.task/k8s.io";
 /// A spec holds the container's environment, which the kernel limits to a few MiB.
@@ -30,6 +30,8 @@ pub trait Runtime {
     fn of_pod<'a>(&'a self, uid: &'a str) -> impl Iterator<Item = &'a Container>;
     /// Signals the container's main process, and says whether it has one.
     fn signal(&self, container: &Container, signal: Signal) -> Result<bool>;
+    /// Whether the signal would reach a handler; `None` if the container has no process.
+    fn handles(&self, container: &Container, signal: Signal) -> Option<bool>;
 }
 
 /// containerd's containers. Each one's spec is read only once.
@@ -60,6 +62,14 @@ impl Containers {
             .ok()??;
         serde_json::from_slice(&spec).ok()
     }
+
+    fn main_process(&self, container: &Container) -> Result<Option<libc::pid_t>> {
+        let pid = self
+            .root
+            .read_text(format!("{TASKS}/{}/init.pid", container.id))?;
+        let pid = pid.map(|pid| pid.trim().parse()).transpose();
+        pid.context("containerd's init.pid holds no process ID")
+    }
 }
 
 impl Runtime for Containers {
@@ -89,28 +99,16 @@ impl Runtime for Containers {
             self.root.is_live(),
             "no process is signalled under a root folder"
         );
-        let Some(pid) = self
-            .root
-            .read_text(format!("{TASKS}/{}/init.pid", container.id))?
-        else {
+        let Some(pid) = self.main_process(container)? else {
             return Ok(false);
         };
-        let pid: libc::pid_t = pid
-            .trim()
-            .parse()
-            .context("containerd's init.pid holds no process ID")?;
         // The handle is taken first: were the ID reused after the check below,
         // the handle would still name the dead process and not the new one.
         let handle = match open(pid) {
             Err(Errno::ESRCH) => return Ok(false),
             handle => handle.context("cannot open the process")?,
         };
-        let cgroups = self
-            .root
-            .read_text(format!("/proc/{pid}/cgroup"))
-            .ok()
-            .flatten();
-        if !cgroups.is_some_and(|cgroups| cgroups.contains(&container.id)) {
+        if !process::is_in_container(&self.root, pid, &container.id) {
             return Ok(false);
         }
         match send(&handle, signal) {
@@ -119,6 +117,13 @@ impl Runtime for Containers {
                 .map(|()| true)
                 .with_context(|| format!("cannot send {signal}")),
         }
+    }
+
+    fn handles(&self, container: &Container, signal: Signal) -> Option<bool> {
+        let pid = self.main_process(container).ok()??;
+        let pid =
+            Some(pid).filter(|&pid| process::is_in_container(&self.root, pid, &container.id))?;
+        process::handles(&self.root, pid, signal)
     }
 }
 

@@ -12,6 +12,7 @@ pub mod installer;
 pub mod journal;
 pub mod notify;
 pub mod pages;
+pub mod process;
 mod root;
 pub mod state;
 pub mod system;

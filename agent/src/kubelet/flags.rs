@@ -223,7 +223,8 @@ pub fn taint_of(key: &str, value: &str, effect: &str) -> Result<Taint, String> {
     })
 }
 
-fn check_pair(key: &str, value: &str) -> Result<(), String> {
+/// Kubernetes' rule for a label, which is also that for a taint.
+pub fn check_pair(key: &str, value: &str) -> Result<(), String> {
     const RULE: &str =
         "up to 63 letters, digits, `-`, `_` and `.`, with a letter or digit at each end";
     let (prefix, name) = match key.split_once('/') {

@@ -104,6 +104,7 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
             root,
             &out.inquiry,
             &out.settings,
+            drainer.pods,
             inbox,
             self.is_resident,
         );

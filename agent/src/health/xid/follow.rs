@@ -7,7 +7,8 @@ use std::{io, thread};
 
 use tokio::sync::Notify;
 
-use super::{Ledger, catch_up};
+use super::culprit::Culprits;
+use super::{Culprit, Ledger, catch_up};
 use crate::host::Root;
 use crate::host::devices::kmsg::{self, KernelLog, Record};
 use crate::host::devices::nvml;
@@ -17,6 +18,7 @@ pub struct Follower(Arc<Shared>);
 
 struct Shared {
     ledger: Mutex<Ledger>,
+    culprits: Mutex<Culprits>,
     news: Notify,
     has_log: AtomicBool,
 }
@@ -26,13 +28,16 @@ impl Follower {
     pub fn new(ledger: Ledger) -> Self {
         Self(Arc::new(Shared {
             ledger: Mutex::new(ledger),
+            culprits: Mutex::default(),
             news: Notify::new(),
             has_log: AtomicBool::new(true),
         }))
     }
 
-    pub fn read(&self, record: &Record) {
-        if self.ledger().read(record) {
+    /// For a record that has just been logged. An older one's process ID may be another's by now.
+    pub fn read(&self, root: &Root, record: &Record) {
+        let names_a_pod = self.culprits().read(root, record);
+        if self.ledger().read(record) || names_a_pod {
             self.0.news.notify_one();
         }
     }
@@ -41,11 +46,11 @@ impl Follower {
     pub async fn start(root: &Root) -> Self {
         let (ledger, log) = catch_up(root).await;
         let follower = Self::new(ledger);
-        let reader = follower.clone();
+        let (reader, root) = (follower.clone(), root.clone());
         let started = log.and_then(|log| {
             thread::Builder::new()
                 .name("kernel-log".into())
-                .spawn(move || reader.give_up(&reader.follow(log)))
+                .spawn(move || reader.give_up(&reader.follow(&root, log)))
         });
         if let Err(error) = started {
             follower.give_up(&error);
@@ -53,9 +58,9 @@ impl Follower {
         follower
     }
 
-    fn follow(&self, mut log: KernelLog) -> io::Error {
+    fn follow(&self, root: &Root, mut log: KernelLog) -> io::Error {
         loop {
-            let read = log.read(|record| self.read(&record));
+            let read = log.read(|record| self.read(root, &record));
             if let Err(error) = read.and_then(|()| log.wait()) {
                 return error;
             }
@@ -86,6 +91,18 @@ impl Follower {
     /// Waits for an event of a kind that the ledger did not have.
     pub async fn news(&self) {
         self.0.news.notified().await;
+    }
+
+    /// The Xids that have been put down to a pod since the last call.
+    pub fn new_culprits(&self) -> Vec<Culprit> {
+        self.culprits().take_new()
+    }
+
+    fn culprits(&self) -> MutexGuard<'_, Culprits> {
+        self.0
+            .culprits
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {

@@ -1,5 +1,6 @@
 //! Xids, SXids and the other faults that drivers report through the kernel log.
 
+mod culprit;
 mod follow;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
@@ -8,6 +9,7 @@ mod parse;
 
 use std::io;
 
+pub use culprit::Culprit;
 pub use follow::Follower;
 pub use ledger::{Announcement, Ledger};
 

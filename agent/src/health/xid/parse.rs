@@ -30,6 +30,14 @@ pub struct Event<'a> {
     pub text: &'a str,
 }
 
+impl Event<'_> {
+    /// The process that an Xid names, by its ID on the host.
+    pub fn pid(&self) -> Option<i32> {
+        let (.., detail) = coded(self.text.strip_prefix("NVRM: Xid (")?)?;
+        detail.strip_prefix("pid=")?.split(',').next()?.parse().ok()
+    }
+}
+
 pub fn parse(text: &str) -> Option<Event<'_>> {
     let event = |kind, code, device, class| {
         Some(Event {
@@ -170,7 +178,7 @@ mod tests {
             let (code, detail, class) = case;
             let text = format!("NVRM: Xid (PCI:0000:53:00): {code}, pid=7, name={name}, {detail}");
             let event = parse(&text).unwrap();
-            prop_assert_eq!((event.code, event.class), (Some(code), class));
+            prop_assert_eq!((event.code, event.class, event.pid()), (Some(code), class, Some(7)));
         }
 
         #[test]

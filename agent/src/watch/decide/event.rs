@@ -1,11 +1,11 @@
 //! What the machine hears, and what of that people should hear too.
 
 use super::{HookAnswer, NodeHealth, Reboot};
-use crate::cluster::NodeView;
+use crate::cluster::{NodeView, PodId};
 use crate::drain;
 use crate::health::control::Clear;
 use crate::health::gate::GateVerdict;
-use crate::health::xid::{Announcement, Ledger};
+use crate::health::xid::{Announcement, Culprit, Ledger};
 use crate::health::{Check, Inspection};
 use crate::interruption::Notice;
 use crate::interruption::metadata::Reading;
@@ -28,6 +28,8 @@ pub enum Event {
         xids: Ledger,
         readable: bool,
     },
+    /// An Xid names a process of this pod, if the pod is known.
+    PodXid(Culprit, Option<PodId>),
     Drain(drain::Status),
     Hook(HookAnswer),
     /// This reboot was asked for in vain.
@@ -46,6 +48,7 @@ pub enum News {
     /// A check has a new finding or warning.
     Problem(Check),
     Xid(Announcement),
+    PodXid(Culprit, Option<PodId>),
     Paused(bool),
     /// These keys have new values.
     SettingsChanged(Vec<String>),

@@ -182,6 +182,7 @@ impl Machine {
             }
             Event::Checked(seen) => return self.health.checked(seen, &settings.health, now),
             Event::KernelLog { xids, readable } => self.health.read_log(xids, readable),
+            Event::PodXid(culprit, pod) => return vec![News::PodXid(culprit, pod)],
             Event::Drain(status) => self.reported = status,
             Event::Hook(answer) => {
                 let since = self

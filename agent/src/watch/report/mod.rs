@@ -11,12 +11,12 @@ use tokio::time::timeout;
 
 use super::decide::{News, NodeHealth};
 use super::world::Cloud;
-use crate::cluster::Cluster;
 use crate::cluster::events::{EventQueue, EventReason};
+use crate::cluster::{Cluster, PodId};
 use crate::health::Check;
-use crate::health::xid::Announcement;
+use crate::health::xid::{Announcement, Culprit};
 use crate::settings::Settings;
-use crate::settings::health::XidClass;
+use crate::settings::health::{Code, XidClass};
 
 /// More than every notice that one instance can have at once.
 const POSTS_LIMIT: usize = 64;
@@ -42,8 +42,13 @@ impl<'a> Reporter<'a> {
         if settings.drain.dry_run {
             return;
         }
-        if let Some((reason, message)) = event {
-            self.events.add(reason, message);
+        match (event, &news) {
+            (Some((reason, message)), News::PodXid(xid, Some(pod))) => {
+                let occasion = format!("{} {}", xid.code, xid.device);
+                self.events.add_for_pod(pod, reason, &occasion, message)
+            }
+            (Some((reason, message)), _) => self.events.add(reason, message),
+            (None, _) => {}
         }
         if let (News::Noticed(notice), Some(url)) = (news, &settings.webhook.url) {
             let action = notice.kind.action(&settings.notices);
@@ -88,7 +93,7 @@ fn log(news: &News, settings: &Settings) -> Option<(EventReason, String)> {
                 deadline,
                 action,
                 dry_run,
-                "received an interruption notice"
+                "received an interruption notice: {notice}"
             );
             Some((
                 EventReason::Notice(notice.kind),
@@ -100,7 +105,7 @@ fn log(news: &News, settings: &Settings) -> Option<(EventReason, String)> {
                 step = "withdrawn",
                 kind = notice.kind.name(),
                 detail = notice.detail,
-                "a notice no longer stands"
+                "a notice no longer stands: {notice}"
             );
             Some((
                 EventReason::NoticeWithdrawn,
@@ -113,6 +118,7 @@ fn log(news: &News, settings: &Settings) -> Option<(EventReason, String)> {
             Some((reason_of(check), check.to_string()))
         }
         News::Xid(xid) => log_xid(xid),
+        News::PodXid(xid, pod) => log_pod_xid(xid, pod.as_ref(), settings),
         News::Paused(paused) => {
             tracing::info!(
                 step = "health",
@@ -182,7 +188,7 @@ fn log_health(health: &NodeHealth, dry_run: Option<bool>) -> (EventReason, Strin
         reason,
         detail,
         dry_run,
-        "{words}"
+        "{words}: {reason}: {detail}"
     );
     (event, format!("{reason}: {detail}"))
 }
@@ -201,6 +207,10 @@ fn log_xid(
         check.device.as_deref(),
         &check.message,
     );
+    let said = format!(
+        "{}{detail}",
+        device.map(|it| format!("{it}: ")).unwrap_or_default()
+    );
     if *class == XidClass::Info {
         tracing::info!(
             step,
@@ -210,7 +220,7 @@ fn log_xid(
             reason,
             device,
             detail,
-            "a driver reported an event"
+            "a driver reported an event: {said}"
         );
         return None;
     }
@@ -222,7 +232,40 @@ fn log_xid(
         reason,
         device,
         detail,
-        "a driver reported an error"
+        "a driver reported an error: {said}"
     );
     Some((reason_of(check), format!("{check} ({count} in this boot)")))
+}
+
+fn log_pod_xid(
+    xid: &Culprit,
+    pod: Option<&PodId>,
+    settings: &Settings,
+) -> Option<(EventReason, String)> {
+    let Culprit {
+        pid, code, device, ..
+    } = xid;
+    let class = settings.health.class_of(false, Code(*code), xid.class);
+    let title = pod.map_or_else(|| xid.pod_uid.clone(), PodId::to_string);
+    let meaning = match class {
+        XidClass::Info => "It is no fault of the GPU's",
+        XidClass::Application => "This kind comes from the program, and the GPU is sound",
+        XidClass::Software | XidClass::Unknown => "It does not count against the GPU",
+        XidClass::Deferred | XidClass::Reboot | XidClass::Replace => {
+            "This kind is a fault of the GPU, and not of the program"
+        }
+    };
+    tracing::warn!(
+        step = "pod_xid",
+        pod = title,
+        xid = code,
+        pid,
+        class = class.as_str(),
+        device = format!("GPU {device}"),
+        "Xid {code} on GPU {device} names process {pid} of {title}"
+    );
+    let message = format!(
+        "Xid {code} on GPU {device} names a process of this pod, with ID {pid} on the node. {meaning}"
+    );
+    pod.map(|_| (EventReason::GpuXid, message))
 }

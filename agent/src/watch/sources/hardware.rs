@@ -5,6 +5,7 @@ use std::rc::Rc;
 use tokio::sync::watch;
 
 use super::{Inbox, TICK, ticks};
+use crate::cluster::{Pod, PodList};
 use crate::health::control::Orders;
 use crate::health::gate::GateVerdict;
 use crate::health::memory;
@@ -19,19 +20,20 @@ pub async fn watch(
     root: &Root,
     inquiry: &watch::Sender<Inquiry>,
     settings: &watch::Sender<Rc<Settings>>,
+    pods: &watch::Sender<PodList>,
     inbox: &Inbox,
     may_listen: bool,
 ) {
     let follower = host.follow_kernel_log().await;
     tokio::select! {
-        () = follow(root, &follower, inbox) => {}
+        () = follow(root, &follower, pods, inbox) => {}
         Err(_) = check(host, inquiry.subscribe(), settings, inbox) => {}
         Err(_) = listen(host, &follower, inquiry.subscribe()), if may_listen => {}
     }
 }
 
 /// A new kind of Xid is passed on at once, and repeats at the next tick.
-async fn follow(root: &Root, follower: &Follower, inbox: &Inbox) {
+async fn follow(root: &Root, follower: &Follower, pods: &watch::Sender<PodList>, inbox: &Inbox) {
     let mut ticks = ticks(TICK);
     let (mut gate, mut orders, mut log) = (None, None, None::<(Ledger, bool)>);
     loop {
@@ -47,6 +49,11 @@ async fn follow(root: &Root, follower: &Follower, inbox: &Inbox) {
         inbox
             .send_new(&mut orders, (given.is_paused(), given.clear), event)
             .await;
+
+        for culprit in follower.new_culprits() {
+            let pod = pods.borrow().by_uid.get(&culprit.pod_uid).map(Pod::id);
+            inbox.send(Event::PodXid(culprit, pod)).await;
+        }
 
         follower.ledger().obey(given.clear);
         let readable = follower.has_log();

@@ -14,7 +14,8 @@ use crate::aws::ApiError;
 use crate::aws::autoscaling::{Membership, TerminationHook};
 use crate::cluster::events::Event;
 use crate::cluster::{
-    Cluster, ClusterError, Condition, Cordon, CordonChange, NodeView, Pod, PodList,
+    Cluster, ClusterError, Condition, Cordon, CordonChange, Disruption, Edit, NodeView, Pod,
+    PodList, PodUpdate,
 };
 use crate::health::xid::{Follower, Ledger};
 use crate::health::{Check, Expected, Inspection, memory};
@@ -35,6 +36,8 @@ const LATENCY: Duration = Duration::from_millis(20);
 pub enum Act {
     WriteNode,
     Raise(String),
+    /// The reason, and the pod.
+    RaiseFor(String, String),
     Tell(String),
     /// This pod gets its SIGTERM, from kubelet or from the daemon.
     Stop(String),
@@ -102,15 +105,19 @@ impl World {
     }
 
     pub fn log_xid(&self, code: u32) {
+        self.log_xid_with(code, "seen");
+    }
+
+    pub fn log_xid_with(&self, code: u32, detail: &str) {
         let record = Record {
             sequence: self.kernel_log.borrow().len() as u64,
             from_kernel: true,
-            text: format!("NVRM: Xid (PCI:0000:53:00): {code}, seen"),
+            text: format!("NVRM: Xid (PCI:0000:53:00): {code}, {detail}"),
         };
         self.follower
             .borrow()
             .iter()
-            .for_each(|follower| follower.read(&record));
+            .for_each(|follower| follower.read(&self.root, &record));
         self.kernel_log.borrow_mut().push(record);
     }
 
@@ -240,17 +247,36 @@ impl Cluster for World {
     }
 
     async fn raise(&self, event: &Event) -> Result<(), ClusterError> {
-        self.api()
-            .await
-            .map(|()| self.note(Act::Raise(event.reason.to_string())))
+        let act = match &event.pod {
+            Some(pod) => Act::RaiseFor(event.reason.to_string(), pod.name.clone()),
+            None => Act::Raise(event.reason.to_string()),
+        };
+        self.api().await.map(|()| self.note(act))
     }
 
-    async fn tell(&self, pod: &Pod, news: Option<(&str, Timestamp)>) -> Result<(), ClusterError> {
-        let told_of = news.map(|(reason, time)| (reason.into(), time));
-        self.edit_pod(pod, Act::Tell(pod.name.clone()), |pod| {
-            (pod.told, pod.told_of) = (news.is_some(), told_of)
-        })
-        .await
+    async fn update(&self, pod: &Pod, update: &PodUpdate) -> Result<(), ClusterError> {
+        let edited = self.edit_pod(pod, Act::Tell(pod.name.clone()), |pod| {
+            if let Edit::Set((reason, time)) = &update.told {
+                let time = Timestamp::from_second(time.as_second()).unwrap();
+                (pod.told, pod.told_of) = (true, Some((reason.clone(), time)));
+            }
+            if let Edit::Set(mark) = &update.mark {
+                pod.disruption = Some(Disruption {
+                    reason: "NoticeByGpuNodeAgent".into(),
+                    since: Some(mark.at),
+                });
+            }
+        });
+        edited.await
+    }
+
+    async fn take_back(&self, pod: &Pod) -> Result<(), ClusterError> {
+        let edited = self.edit_pod(pod, Act::Tell(pod.name.clone()), |pod| {
+            if pod.has_traces() {
+                (pod.told, pod.told_of, pod.disruption) = (false, None, None);
+            }
+        });
+        edited.await
     }
 
     async fn evict(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {
@@ -261,11 +287,6 @@ impl Cluster for World {
             return Err(ClusterError::Answer { code: 429, message });
         }
         self.delete(pod, grace_seconds).await
-    }
-
-    async fn mark_disrupted(&self, pod: &Pod, _: &str) -> Result<(), ClusterError> {
-        self.edit_pod(pod, Act::Tell(pod.name.clone()), |_| {})
-            .await
     }
 
     async fn delete(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {
@@ -355,7 +376,7 @@ impl Host for World {
         let log = self.kernel_log.borrow();
         log.iter()
             .filter(|record| Some(record.sequence) > counted)
-            .for_each(|record| follower.read(record));
+            .for_each(|record| follower.read(&self.root, record));
         self.follower.borrow_mut().insert(follower).clone()
     }
 
@@ -370,7 +391,7 @@ impl Host for World {
     }
 }
 
-/// Each pod has one container.
+/// Each pod has one container, which handles signals unless the name ends with `deaf`.
 pub struct Containers(pub Rc<World>, pub Vec<Container>);
 
 impl Runtime for Containers {
@@ -396,5 +417,9 @@ impl Runtime for Containers {
             _ => Act::Signal(container.id.clone(), signal),
         });
         Ok(true)
+    }
+
+    fn handles(&self, container: &Container, _: Signal) -> Option<bool> {
+        Some(!container.pod_uid.ends_with("deaf"))
     }
 }

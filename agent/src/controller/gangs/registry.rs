@@ -1,0 +1,157 @@
+//! The gangs that one label makes. Pure.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use jiff::Timestamp;
+
+use super::gang::{Carried, Gang, Step};
+use super::member::Member;
+use crate::cluster::{Change, ClusterError, LabelledPod, PodId};
+
+/// `namespace/value`. Neither can have a slash.
+type GangName = Rc<str>;
+
+/// A pod, with its gang if it has one.
+pub type Sighting = (Option<GangName>, Member);
+
+pub fn sight(label: &str, pod: LabelledPod) -> Sighting {
+    // An eviction would only bring a DaemonSet's pod back.
+    let value = pod
+        .labels
+        .get(label)
+        .filter(|value| !value.is_empty() && !pod.pod.stays);
+    let name = value.map(|value| format!("{}/{value}", pod.pod.namespace).into());
+    (name, pod.into())
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    gang: GangName,
+    pub member: Member,
+    pub step: Step,
+}
+
+impl Request {
+    pub fn pod(&self) -> PodId {
+        PodId {
+            namespace: self.gang.split('/').next().unwrap_or_default().into(),
+            name: self.member.name.to_string(),
+            uid: self.member.uid.to_string(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Registry {
+    gangs: HashMap<GangName, Gang>,
+    /// By pod UID, since a label can be changed.
+    homes: HashMap<Rc<str>, GangName>,
+    busy: HashSet<GangName>,
+}
+
+impl Registry {
+    pub fn take_in(&mut self, change: Change<Sighting>, now: Timestamp) {
+        match change {
+            Change::Listed(_, None) => {}
+            Change::Listed(_, Some(pods)) => self.replace(pods, now),
+            Change::Applied(pod) => self.observe(pod, now),
+            Change::Deleted(pod) => {
+                let uid = pod.1.uid.clone();
+                self.observe(pod, now);
+                self.remove(&uid);
+            }
+        }
+    }
+
+    fn replace(&mut self, pods: Vec<Sighting>, now: Timestamp) {
+        let earlier = std::mem::take(self).gangs.into_values();
+        let mut carried: Carried = earlier.flat_map(Gang::into_progress).collect();
+        self.homes.reserve(pods.len());
+        for (name, member) in pods {
+            if let Some(name) = name {
+                self.house(name, &member).seat(member, &mut carried);
+            }
+        }
+        for (name, gang) in &mut self.gangs {
+            gang.settle(now);
+            if gang.is_busy(now) {
+                self.busy.insert(name.clone());
+            }
+        }
+    }
+
+    fn house(&mut self, name: GangName, member: &Member) -> &mut Gang {
+        let entry = self.gangs.entry(name);
+        self.homes.insert(member.uid.clone(), entry.key().clone());
+        entry.or_default()
+    }
+
+    fn observe(&mut self, (name, member): Sighting, now: Timestamp) {
+        if self.homes.get(&member.uid) != name.as_ref() {
+            self.remove(&member.uid);
+        }
+        if let Some(name) = name {
+            self.house(name.clone(), &member).observe(member, now);
+            self.busy.insert(name);
+        }
+    }
+
+    fn remove(&mut self, uid: &str) {
+        if let Some(name) = self.homes.remove(uid)
+            && let Some(gang) = self.gangs.get_mut(&name)
+        {
+            gang.remove(uid);
+            if gang.is_empty() {
+                self.gangs.remove(&name);
+            }
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    /// Up to `room` requests. Chance picks them, so that two replicas share the work.
+    pub fn due(&mut self, room: usize, chance: &mut fastrand::Rng, now: Timestamp) -> Vec<Request> {
+        self.busy
+            .retain(|name| self.gangs.get(name).is_some_and(|gang| gang.is_busy(now)));
+        let steps = |name: &GangName| {
+            Vec::from_iter(
+                self.gangs[name]
+                    .due(now)
+                    .into_iter()
+                    .map(|it| (name.clone(), it)),
+            )
+        };
+        let mut due: Vec<_> = self.busy.iter().flat_map(steps).collect();
+        chance.shuffle(&mut due);
+        due.sort_by_key(|(_, (_, step))| match step {
+            Step::Evict(_) => 0,
+            Step::Record(_) => 2,
+            _ => 1,
+        });
+        let requests = due
+            .into_iter()
+            .take(room)
+            .filter_map(|(gang, (place, step))| {
+                let member = self.gangs.get_mut(&gang)?.send(place);
+                Some(Request { gang, member, step })
+            });
+        requests.collect()
+    }
+
+    /// Returns whether this is the first refusal of the member's eviction.
+    pub fn answered(
+        &mut self,
+        request: &Request,
+        result: &Result<(), ClusterError>,
+        now: Timestamp,
+    ) -> bool {
+        let gang = self
+            .homes
+            .get(&request.member.uid)
+            .and_then(|name| self.gangs.get_mut(name));
+        gang.is_some_and(|gang| gang.answered(&request.member, &request.step, result, now))
+    }
+}
