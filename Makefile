@@ -17,7 +17,7 @@ WORKSPACE := --locked --workspace
 TOOLS := image-tests/tools/install
 DEBUG := $(CARGO_TARGET_DIR)/debug
 
-.PHONY: help bench test-faults build compile lint lint-rust lint-shell test test-agent rust namespaces
+.PHONY: help bench test-faults build compile lint lint-rust lint-shell lint-python test test-agent rust namespaces
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 20
@@ -30,7 +30,7 @@ compile: rust
 	@[ -x "$(DEBUG)/gpu-node-agent" ] || echo "Compiling. The first build takes about six minutes on two cores."
 	cargo build $(WORKSPACE) --all-targets
 
-lint: lint-rust lint-shell ## Run the formatters and linters
+lint: lint-rust lint-shell lint-python ## Run the formatters and linters
 
 lint-rust: rust
 	cargo fmt --all --check
@@ -38,6 +38,12 @@ lint-rust: rust
 
 lint-shell:
 	tools=$$($(TOOLS) lint); git grep --untracked -lzE '^#!/bin/(ba)?sh' -- ':!*.rs' ':!*.md' ':!*.tf' ':!*.hcl' ':!*/cases/*' ':!*/seeds/*' | xargs -0 "$$tools/bin/shellcheck"
+
+# The examples are checked against the types of the frameworks that they run with.
+lint-python:
+	tools=$$($(TOOLS) python-lint)/bin; frameworks=$$($(TOOLS) training); cd docs/examples; \
+	"$$tools/ruff" format --no-cache --check .; "$$tools/ruff" check --no-cache .; \
+	"$$tools/mypy" --strict --cache-dir "$(GPU_NODE_AGENT_CACHE)/mypy" --python-executable "$$frameworks/bin/python" .
 
 test: test-agent ## Run every test
 

@@ -1,6 +1,6 @@
 # The bench: its tools, its scenarios and the demo.
 
-.PHONY: demo bench-tools test-scenarios
+.PHONY: demo bench-tools training-tools test-scenarios test-training
 
 # Each scenario runs a control plane and a node, which want about a core and 1 GiB.
 SCENARIOS := cargo test $(WORKSPACE) --test scenarios -- --test-threads=$(shell n=$$(nproc); echo $$((n < 2 ? 2 : n > 8 ? 8 : n)))
@@ -20,8 +20,16 @@ bench-tools: namespaces
 
 test: test-scenarios
 
-test-scenarios: bench-tools compile ## Run the join, health and drain scenarios on the bench
-	$(SCENARIOS) --skip terraform:: --skip image::
+test-scenarios: training-tools compile ## Run the join, health and drain scenarios on the bench
+	$(SCENARIOS) --skip terraform:: --skip image:: --skip training::long::
+
+training-tools: bench-tools
+	@$(TOOLS) training >/dev/null
+	@$(TOOLS) dns >/dev/null
+
+# One at a time, since each prints how long its job took to resume.
+test-training: training-tools compile ## Run real PyTorch jobs through real drains, on CPU
+	cargo test $(WORKSPACE) --test scenarios -- --test-threads=1 --nocapture training::
 
 # Tests have no network, so NVIDIA's stub library and header have to be there before them.
 .PHONY: nvml-tools

@@ -37,6 +37,12 @@ impl Image {
         Ok(self)
     }
 
+    pub fn file(mut self, path: &str, text: &str) -> Self {
+        self.files
+            .insert(path.trim_matches('/').to_owned(), text.into());
+        self
+    }
+
     /// Adds a dynamically linked program at `path`, with the host's libraries that it needs.
     pub fn program(self, from: impl AsRef<Path>, path: &str) -> Result<Self> {
         let listing = std::process::Command::new("ldd")

@@ -7,6 +7,7 @@
 
 mod beside;
 mod cluster;
+mod controller;
 mod gateway;
 mod image;
 mod moto;
@@ -19,6 +20,7 @@ mod wait;
 
 pub use beside::Beside;
 pub use cluster::Bench;
+pub use controller::Controller;
 pub use gateway::{Gateway, Request, Treatment};
 pub use image::Image;
 pub use moto::Moto;

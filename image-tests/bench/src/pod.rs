@@ -1,8 +1,9 @@
 //! Pods that run a shell script, and waits on the cluster's objects.
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::PostParams;
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::Api;
+use kube::api::{ListParams, PostParams};
 use serde_json::{Value, json};
 
 use crate::cluster::Bench;
@@ -53,6 +54,26 @@ impl Bench {
             ensure!(status["phase"] == "Running", "its status is {status}");
             Ok(pod)
         })
+        .await
+    }
+
+    /// Waits for an Event with this reason where `kubectl describe pod` looks, and returns its message.
+    pub async fn wait_pod_event(&self, name: &str, reason: &str) -> Result<String> {
+        let events = Api::<Event>::default_namespaced(self.client());
+        let fields = format!("involvedObject.kind=Pod,involvedObject.name={name},reason={reason}");
+        wait_for(
+            &format!("the pod {name} to have the Event {reason}"),
+            async || {
+                let mut found = events
+                    .list(&ListParams::default().fields(&fields))
+                    .await?
+                    .items;
+                found
+                    .pop()
+                    .and_then(|event| event.message)
+                    .context("it has none")
+            },
+        )
         .await
     }
 

@@ -50,6 +50,16 @@ pub async fn run(command: &mut tokio::process::Command, input: &[u8]) -> Result<
     })
 }
 
+/// Starts a direct child, to be measured or killed. Its output is added to `log`.
+pub(crate) fn child(command: Command, log: &Path) -> Result<tokio::process::Child> {
+    let log = File::options().create(true).append(true).open(log)?;
+    let mut command = tokio::process::Command::from(command);
+    // SAFETY: prctl is async-signal-safe, and the closure allocates nothing.
+    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?)) };
+    command.stdout(log.try_clone()?).stderr(log);
+    Ok(command.kill_on_drop(true).spawn()?)
+}
+
 /// Runs `ip` with these space-separated arguments.
 pub(crate) async fn ip(arguments: &str) -> Result<()> {
     let mut command = tokio::process::Command::new("ip");

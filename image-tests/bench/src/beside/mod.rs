@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use stand_ins::{Aws, Instance, Metadata};
 
-use crate::{Bench, Daemon, Output, agent_binary, run, wait_for};
+use crate::{Bench, Daemon, Output, agent_binary, process, run, wait_for};
 
 pub struct Beside {
     pub bench: Bench,
@@ -100,20 +100,7 @@ impl Beside {
 
     /// The agent as a direct child, to be measured or killed. It adds to [`Self::log`].
     pub fn start(&self, arguments: &[&str]) -> Result<tokio::process::Child> {
-        let log = std::fs::File::options()
-            .create(true)
-            .append(true)
-            .open(self.root.with_extension("log"))?;
-        let mut command = tokio::process::Command::from(self.command(arguments));
-        // SAFETY: prctl is async-signal-safe, and the closure allocates nothing.
-        unsafe {
-            command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?))
-        };
-        Ok(command
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .kill_on_drop(true)
-            .spawn()?)
+        process::child(self.command(arguments), &self.root.with_extension("log"))
     }
 
     pub fn log(&self) -> String {

@@ -2,6 +2,7 @@
 
 mod cloud;
 mod pki;
+mod services;
 mod site;
 
 use std::net::TcpListener;

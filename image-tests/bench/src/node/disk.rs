@@ -173,8 +173,9 @@ impl Layer {
     }
 
     /// What the VPC CNI's pod would install.
-    pub fn network_plugin(&self, pods: &str, reachable: &str) -> Result<()> {
-        let ipam = json!({"type": "host-local", "subnet": pods, "routes": [{"dst": reachable}]});
+    pub fn network_plugin(&self, pods: &str, reachable: &[String]) -> Result<()> {
+        let routes = Vec::from_iter(reachable.iter().map(|range| json!({"dst": range})));
+        let ipam = json!({"type": "host-local", "subnet": pods, "routes": routes});
         let plugin = json!({"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": ipam});
         let config = json!({"cniVersion": "1.0.0", "name": "bench", "plugins": [plugin]});
         self.write("etc/cni/net.d/10-bench.conflist", config.to_string())

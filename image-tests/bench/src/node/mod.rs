@@ -110,8 +110,12 @@ impl Bench {
             .stock(self.tools(), &node.root, spec.containerd)
             .await?;
         if spec.network_plugin {
-            let pods = format!("10.{}.{host}.0/24", site.number);
-            layer.network_plugin(&pods, &format!("{}/24", site.address(0)))?;
+            let pods = node.pod_range();
+            let reachable = [
+                format!("{}/24", site.address(0)),
+                format!("10.{}.0.0/16", site.number),
+            ];
+            layer.network_plugin(&pods, &reachable)?;
             ip(&format!("route add {pods} via {}", site.address(host))).await?;
         }
         node.connect_stand_ins()?;
@@ -252,6 +256,18 @@ impl Node {
         let saved = self.folder.with_extension("snapshot");
         copy_disk(&self.folder, &saved).await?;
         Ok(Disk::Snapshot(saved))
+    }
+
+    fn pod_range(&self) -> String {
+        format!("10.{}.{}.0/24", self.bench.site().number, self.host)
+    }
+
+    /// Lets this running node's pods reach those of another.
+    pub async fn route_to(&self, other: &Node) -> Result<()> {
+        let (pods, address) = (other.pod_range(), &other.instance.local_ipv4);
+        self.sh(&format!("ip route add {pods} via {address}"))
+            .await
+            .map(drop)
     }
 
     /// The folder that the node sees as `/run/bench`.

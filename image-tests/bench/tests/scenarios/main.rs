@@ -3,6 +3,7 @@
 mod daemon;
 mod diagnosis;
 mod faults;
+mod gangs;
 mod group;
 mod health;
 mod image;
@@ -12,3 +13,4 @@ mod proxies;
 mod story;
 mod takeover;
 mod terraform;
+mod training;

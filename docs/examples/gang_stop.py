@@ -1,0 +1,93 @@
+"""Stops a torch.distributed job at one step on SIGTERM, and keeps its checkpoints whole.
+
+Copy this file beside your training script. Every rank makes every call.
+"""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+# torchrun signals each rank's process group, and a DataLoader worker that is in it dies.
+os.register_at_fork(after_in_child=os.setpgrp)
+if multiprocessing.get_start_method(allow_none=True) is None:
+    multiprocessing.set_start_method("fork")
+
+
+class Stop:
+    """Make one when training starts. It replaces any other handler of SIGTERM."""
+
+    def __init__(self) -> None:
+        self._signalled = False
+        signal.signal(signal.SIGTERM, self._note)
+        # On the CPU, so that asking never waits for a GPU.
+        self._group = dist.new_group(backend="gloo")
+
+    def _note(self, *_: object) -> None:
+        self._signalled = True
+
+    def agreed(self) -> bool:
+        """Whether any rank has been signalled. Ask once after each optimizer step."""
+        flag = torch.tensor(int(self._signalled))
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._group)
+        return bool(flag)
+
+    def exit(self, patience: float = 120) -> NoReturn:
+        """Ends this rank with a failure, since a success would complete the Job."""
+        # The signal comes after the pod's DisruptionTarget condition. To end
+        # without that condition would spend one of the Job's retries.
+        deadline = time.monotonic() + patience
+        while not self._signalled and time.monotonic() < deadline:
+            time.sleep(0.05)
+        sys.exit(128 + signal.SIGTERM)
+
+
+class Checkpoints:
+    """A folder that all ranks share. Write below `draft`, and then `publish`."""
+
+    def __init__(self, root: str | Path, keep: int = 2) -> None:
+        self.root = Path(root)
+        self.draft = self.root / "draft"
+        self._keep = keep
+        self.draft.mkdir(parents=True, exist_ok=True)
+
+    def _published(self) -> list[Path]:
+        return sorted(self.root.glob("step-" + "[0-9]" * 10))
+
+    def latest(self) -> Path | None:
+        """The newest whole checkpoint."""
+        return max(self._published(), default=None)
+
+    def step(self) -> int:
+        """The number of steps that it holds."""
+        latest = self.latest()
+        return int(latest.name.removeprefix("step-")) if latest else 0
+
+    def publish(self, step: int, subfolder: str = "") -> None:
+        """Makes the draft, or that folder of it, the checkpoint of `step`."""
+        dist.barrier()
+        if dist.get_rank() == 0:
+            written = self.draft / subfolder
+            for path in [*written.rglob("*"), written]:
+                _sync(path)
+            written.rename(self.root / f"step-{step:010}")
+            _sync(self.root)
+            for old in self._published()[: -self._keep]:
+                shutil.rmtree(old)
+            self.draft.mkdir(exist_ok=True)
+        dist.barrier()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

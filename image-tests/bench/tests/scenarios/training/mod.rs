@@ -1,0 +1,259 @@
+//! The files of `docs/examples`, with the real frameworks on CPU, through real drains.
+
+mod cluster;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bench::Node;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use self::cluster::{Cluster, STEPS};
+
+const NOTICE: Duration = Duration::from_secs(120);
+const SLOW_DISK: &str = "import os, time
+def fsync(descriptor, real=os.fsync):
+    if os.path.exists('/checkpoints/slow'):
+        os.remove('/checkpoints/slow')
+        time.sleep(45)
+    real(descriptor)
+os.fsync = fsync
+";
+
+/// A job that is some steps in.
+struct Run {
+    cluster: Cluster,
+    /// Those of an undisturbed run.
+    weights: Option<String>,
+    first_pods: Vec<Value>,
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn rank_of(pod: &Value) -> &str {
+    text(&pod["metadata"]["labels"]["batch.kubernetes.io/job-completion-index"])
+}
+
+impl Run {
+    async fn start(example: &'static str, ranks: usize, spares: usize) -> Result<Self> {
+        let cluster = Cluster::new(example, ranks, spares).await?;
+        // Beyond two ranks a sum's order, and so its last bit, depends on where a run began.
+        let weights = match ranks {
+            2 => Some(cluster.undisturbed().await?),
+            _ => None,
+        };
+        std::fs::write(cluster.volume.join("sitecustomize.py"), SLOW_DISK)?;
+        cluster.submit("PYTHONPATH=/checkpoints").await?;
+        cluster.wait_steps(10).await?;
+        let first_pods = cluster.pods().await?;
+        Ok(Self {
+            cluster,
+            weights,
+            first_pods,
+        })
+    }
+
+    fn pod(&self, rank: usize) -> &Value {
+        let mut pods = self.first_pods.iter();
+        pods.find(|pod| rank_of(pod) == rank.to_string())
+            .expect("a pod")
+    }
+
+    fn node(&self, rank: usize) -> &Node {
+        let mut nodes = self.cluster.nodes.iter();
+        nodes
+            .find(|node| self.pod(rank)["spec"]["nodeName"] == node.name())
+            .expect("a node")
+    }
+
+    async fn event(&self, rank: usize, reason: &str) -> Result<String> {
+        self.cluster
+            .bench
+            .wait_pod_event(text(&self.pod(rank)["metadata"]["name"]), reason)
+            .await
+    }
+
+    /// Sees the job to its end, after the nodes of the ranks in `lost` were hit at `start`.
+    /// Returns how long the Job took to replace its pods once the last of them had ended.
+    async fn finish(&self, case: &str, start: Instant, lost: &[usize]) -> Result<SignedDuration> {
+        let cluster = &self.cluster;
+        let is_first = |pod: &Value| {
+            self.first_pods
+                .iter()
+                .any(|it| it["metadata"]["uid"] == pod["metadata"]["uid"])
+        };
+        let ended = cluster.wait("the first pods to end", async || {
+            let runs = |pod: &Value| is_first(pod) && pod["status"]["phase"] == "Running";
+            ensure!(!cluster.pods().await?.iter().any(runs), "one still runs");
+            Ok(Timestamp::now())
+        });
+        let (ended, stopped_at) = (ended.await?, cluster.steps().len());
+        assert!(
+            stopped_at < STEPS as usize,
+            "training ended before the drain"
+        );
+        cluster.wait_steps(stopped_at + 1).await?;
+        let resumed = start.elapsed().as_secs_f64();
+        let weights = cluster.wait_complete().await?;
+        assert!(
+            self.weights.as_ref().is_none_or(|it| *it == weights),
+            "{weights} for {:?}",
+            self.weights
+        );
+
+        let mut replacements = cluster.pods().await?;
+        replacements.retain(|pod| !is_first(pod));
+        assert_eq!(replacements.len(), self.first_pods.len());
+        assert!(
+            replacements
+                .iter()
+                .all(|pod| pod["status"]["phase"] == "Succeeded")
+        );
+        for node in &cluster.nodes {
+            let is_lost = lost
+                .iter()
+                .any(|rank| self.node(*rank).name() == node.name());
+            assert_eq!(
+                json!(node.object().await?.spec)["unschedulable"] == true,
+                is_lost
+            );
+            assert_eq!(
+                replacements
+                    .iter()
+                    .any(|pod| pod["spec"]["nodeName"] == node.name()),
+                !is_lost
+            );
+        }
+        let last = replacements.last().context("no replacement")?;
+        let wait = ended.duration_until(text(&last["metadata"]["creationTimestamp"]).parse()?);
+        println!(
+            "\n{case}: stopped at step {stopped_at} of {STEPS} and lost 0; {resumed:.1} s to the first resumed step, {:.0} s of them waiting for replacements",
+            wait.as_secs_f64()
+        );
+        Ok(wait)
+    }
+
+    async fn spot(&self, case: &str, lost: &[usize]) -> Result<SignedDuration> {
+        for rank in lost {
+            self.node(*rank).metadata.spot_notice(NOTICE);
+        }
+        self.finish(case, Instant::now(), lost).await
+    }
+}
+
+/// `make test` runs this one.
+#[tokio::test]
+async fn torchrun_loses_no_step_to_a_spot_notice() -> Result<()> {
+    let run = Run::start("torchrun", 2, 1).await?;
+    run.spot("torchrun, spot", &[1]).await?;
+    for rank in [0, 1] {
+        let told = run.event(rank, "DrainNotice").await?;
+        assert!(
+            told.contains("spot_interruption") && told.contains(run.node(1).name()),
+            "{told}"
+        );
+        run.node(rank)
+            .wait_entry(&["STEP=signal", "SIGNAL=SIGTERM"])
+            .await?;
+    }
+    Ok(())
+}
+
+mod long {
+    use super::*;
+
+    #[tokio::test]
+    async fn lightning_loses_no_step_to_a_spot_notice() -> Result<()> {
+        let run = Run::start("lightning", 2, 1).await?;
+        run.spot("Lightning, spot", &[1]).await.map(drop)
+    }
+
+    #[tokio::test]
+    async fn transformers_loses_no_step_to_a_spot_notice() -> Result<()> {
+        let run = Run::start("transformers", 2, 1).await?;
+        run.spot("Transformers, spot", &[0]).await.map(drop)
+    }
+
+    #[tokio::test]
+    async fn both_nodes_get_a_notice_at_once() -> Result<()> {
+        let run = Run::start("torchrun", 2, 2).await?;
+        run.spot("torchrun, spot on both nodes", &[0, 1])
+            .await
+            .map(drop)
+    }
+
+    #[tokio::test]
+    async fn a_save_takes_45_seconds() -> Result<()> {
+        let run = Run::start("torchrun", 2, 1).await?;
+        let slow = run.cluster.volume.join("slow");
+        std::fs::write(&slow, "")?;
+        run.spot("torchrun, a save of 45 s", &[1]).await?;
+        assert!(!slow.exists());
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_fatal_xid_is_put_down_to_its_pod() -> Result<()> {
+        let run = Run::start("torchrun", 2, 1).await?;
+        let pid = run
+            .node(1)
+            .sh("pgrep --oldest --full -- '-[u] /code/train_torchrun'")
+            .await?;
+        let xid = format!(
+            "4,1,0,-;NVRM: Xid (PCI:0000:10:00): 48, pid={pid}, name=python, An uncorrectable double bit error\n"
+        );
+        run.node(1).kmsg(&xid)?;
+        run.finish("torchrun, Xid 48", Instant::now(), &[1]).await?;
+        let (event, entry) = (
+            run.event(1, "GpuXid").await?,
+            run.node(1).wait_entry(&["STEP=pod_xid"]).await?,
+        );
+        assert!(event.contains("Xid 48") && event.contains(&pid), "{event}");
+        assert!(
+            entry
+                .message()
+                .contains(text(&run.pod(1)["metadata"]["name"])),
+            "{}",
+            entry.message()
+        );
+        Ok(())
+    }
+
+    /// Both replicas die before the notice, and one is back only when the first pod has ended.
+    #[tokio::test]
+    async fn the_controller_is_killed() -> Result<()> {
+        let mut run = Run::start("torchrun", 2, 1).await?;
+        run.cluster.controllers.clear();
+        let start = Instant::now();
+        run.node(0).metadata.spot_notice(NOTICE);
+        run.node(0).wait_entry(&["STEP=drained"]).await?;
+        run.cluster.add_controller().await?;
+        run.cluster.controllers.clear();
+        run.cluster.add_controller().await?;
+        run.finish("torchrun, kill -9 of the controller", start, &[0])
+            .await
+            .map(drop)
+    }
+
+    /// A Job that backs off for all its pods together would take minutes for eight.
+    #[tokio::test]
+    async fn eight_wait_no_longer_for_replacements_than_two() -> Result<()> {
+        let two = Run::start("torchrun", 2, 1)
+            .await?
+            .spot("torchrun, a gang of 2", &[0])
+            .await?;
+        let eight = Run::start("torchrun", 8, 1)
+            .await?
+            .spot("torchrun, a gang of 8", &[0])
+            .await?;
+        // Half of the least that one more round of back-off would add.
+        assert!(
+            eight < two + SignedDuration::from_secs(5),
+            "{eight:#} against {two:#}"
+        );
+        Ok(())
+    }
+}
