@@ -1,5 +1,6 @@
-# A job that saves its work when its node gets a notice, works on until it is
-# stopped, and resumes elsewhere. It needs a claim named "checkpoints".
+# A single process that saves its work when its node gets a notice, works on until
+# it is stopped, and resumes elsewhere. It needs a claim named "checkpoints".
+# Not for PyTorch, whose ranks would never get this signal: see ../training.md.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -1,6 +1,6 @@
 //! The controller beside the control plane, with the rights that its manifest gives it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -18,8 +18,8 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Returns once it has listed the pods of the agent's own label.
-    pub async fn start(bench: &Bench, binary: &Path, arguments: &[&str]) -> Result<Self> {
+    /// `command` is the agent's binary. Returns once it has listed the pods of the agent's own label.
+    pub async fn start(bench: &Bench, mut command: Command, arguments: &[&str]) -> Result<Self> {
         let manifest =
             std::fs::read_to_string(repository().join("agent/controller/controller.yaml"))?;
         let rights = manifest
@@ -39,7 +39,6 @@ impl Controller {
             bench.kubeconfig(json!({"token": token.trim()})),
         )?;
 
-        let mut command = Command::new(binary);
         command.arg("controller").args(arguments);
         command
             .env("KUBECONFIG", kubeconfig)

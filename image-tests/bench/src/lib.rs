@@ -26,7 +26,7 @@ pub use image::Image;
 pub use moto::Moto;
 pub use node::{Disk, Entry, Node, NodeSpec};
 pub use pod::{BUSYBOX, shell_pod};
-pub use process::{Daemon, Output, run};
+pub use process::{Daemon, Output, child, run};
 pub use tls::https_front;
 pub use tools::{agent_binary, is_real_root, repository, tool_set};
 pub use wait::{PATIENCE, wait_for};

@@ -51,7 +51,7 @@ pub async fn run(command: &mut tokio::process::Command, input: &[u8]) -> Result<
 }
 
 /// Starts a direct child, to be measured or killed. Its output is added to `log`.
-pub(crate) fn child(command: Command, log: &Path) -> Result<tokio::process::Child> {
+pub fn child(command: Command, log: &Path) -> Result<tokio::process::Child> {
     let log = File::options().create(true).append(true).open(log)?;
     let mut command = tokio::process::Command::from(command);
     // SAFETY: prctl is async-signal-safe, and the closure allocates nothing.

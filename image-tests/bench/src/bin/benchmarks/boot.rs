@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bench::{Bench, Disk, NodeSpec, shell_pod};
+use bench::{Bench, Disk, Node, NodeSpec, shell_pod};
 use jiff::Timestamp;
 use kube::api::DeleteParams;
 
@@ -29,8 +29,9 @@ pub async fn to_first_pod(bench: &Bench, binary: &Path, user_data: &str) -> Resu
     })
 }
 
-async fn once(bench: &Bench, binary: &Path, user_data: &str) -> Result<Boot> {
-    let mut node = bench
+/// A node with this binary installed, not yet booted.
+pub async fn node_with(bench: &Bench, binary: &Path) -> Result<Node> {
+    let node = bench
         .node(NodeSpec {
             disk: Disk::Stock,
             ..NodeSpec::default()
@@ -38,6 +39,11 @@ async fn once(bench: &Bench, binary: &Path, user_data: &str) -> Result<Boot> {
         .await?;
     node.place("/opt/agent", std::fs::read(binary)?)?;
     node.bake("chmod +x /opt/agent; /opt/agent install >/dev/null")?;
+    Ok(node)
+}
+
+async fn once(bench: &Bench, binary: &Path, user_data: &str) -> Result<Boot> {
+    let mut node = node_with(bench, binary).await?;
     let mut pod = shell_pod("first", "echo ran; sleep 999");
     pod["spec"]["nodeSelector"] = serde_json::json!({"kubernetes.io/hostname": node.name()});
     bench.create_pod(pod).await?;

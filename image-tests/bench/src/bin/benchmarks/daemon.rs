@@ -17,10 +17,12 @@ use crate::{median, usage};
 
 /// How often the agent asks for a spot notice.
 pub const POLL: Duration = Duration::from_millis(350);
-const NOTICE: Duration = Duration::from_secs(120);
-const SETTLE: Duration = Duration::from_secs(1);
+pub const NOTICE: Duration = Duration::from_secs(120);
+pub const SETTLE: Duration = Duration::from_secs(1);
+/// The label of every pod that a [`Beside`] makes.
+const MEASURED: &str = "app";
 const CORDONS: usize = 15;
-const AT_ONCE: usize = 32;
+pub const AT_ONCE: usize = 32;
 /// One round of the health checks.
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -31,14 +33,14 @@ pub struct Drain {
     pub peak_memory: f64,
 }
 
-async fn node(bench: &Bench, binary: &Path, name: &str) -> Result<Beside> {
+pub async fn node(bench: &Bench, binary: &Path, name: &str) -> Result<Beside> {
     let mut node = Beside::new(bench, name, "").await?;
     node.binary = binary.into();
     Ok(node)
 }
 
 /// Starts the daemon, and waits until it has settled.
-async fn settled(node: &Beside) -> Result<Child> {
+pub async fn settled(node: &Beside) -> Result<Child> {
     let watch = node.start(&["watch"])?;
     node.wait_condition("NoNotice", "").await?;
     sleep(SETTLE).await;
@@ -47,7 +49,7 @@ async fn settled(node: &Beside) -> Result<Child> {
 
 /// Waits for a point between two polls. The runs' points are spread evenly, since the median
 /// of a few random ones says more about the draw than about the agent.
-async fn between_polls(node: &Beside, run: usize, runs: usize) -> Result<()> {
+pub async fn between_polls(node: &Beside, run: usize, runs: usize) -> Result<()> {
     let polls = || node.metadata.count("meta-data/spot/instance-action");
     let before = polls();
     let next = async {
@@ -87,21 +89,21 @@ pub async fn notice_to_cordon(bench: &Bench, binary: &Path) -> Result<Duration> 
 }
 
 /// The time from `act` until the API server shows every pod as being deleted.
-async fn until_evicted(
-    node: &Beside,
+pub async fn until_evicted(
+    bench: &Bench,
     pods: usize,
     ready: impl Future<Output = Result<()>>,
     act: impl Future<Output = Result<()>>,
 ) -> Result<Duration> {
-    let (api, on_node) = (node.bench.pods(), format!("spec.nodeName={}", node.name));
+    let api = bench.pods();
     let version = api
-        .list_metadata(&ListParams::default().fields(&on_node))
+        .list_metadata(&ListParams::default().labels(MEASURED))
         .await?
         .metadata
         .resource_version;
     let mut events = api
         .watch_metadata(
-            &WatchParams::default().fields(&on_node),
+            &WatchParams::default().labels(MEASURED),
             &version.unwrap_or_default(),
         )
         .await?
@@ -124,7 +126,7 @@ async fn until_evicted(
     let ((), time) = tokio::try_join!(act, observe)?;
     api.delete_collection(
         &DeleteParams::default().grace_period(0),
-        &ListParams::default().fields(&on_node),
+        &ListParams::default().labels(MEASURED),
     )
     .await?;
     Ok(time)
@@ -162,7 +164,7 @@ async fn drain_once(node: &Beside, pods: usize, run: usize, runs: usize) -> Resu
             .await
             .map(drop)?)
     });
-    let server_alone = until_evicted(node, pods, async { Ok(()) }, evict).await?;
+    let server_alone = until_evicted(bench, pods, async { Ok(()) }, evict).await?;
 
     create().await?;
     let watch = settled(node).await?;
@@ -170,7 +172,7 @@ async fn drain_once(node: &Beside, pods: usize, run: usize, runs: usize) -> Resu
         node.metadata.spot_notice(NOTICE);
         Ok(())
     };
-    let agent = until_evicted(node, pods, between_polls(node, run, runs), notice).await?;
+    let agent = until_evicted(bench, pods, between_polls(node, run, runs), notice).await?;
     let peak_memory = usage::peak_memory(&watch)?;
     Ok(Drain {
         agent,

@@ -4,7 +4,9 @@
 mod boot;
 mod commands;
 mod daemon;
+mod gangs;
 mod relay;
+mod told;
 mod usage;
 
 use std::path::{Path, PathBuf};
@@ -36,7 +38,10 @@ enum Part {
     Token,
     Idle,
     Drain,
+    Gangs,
+    Told,
     Boot,
+    Controller,
     Relay,
 }
 
@@ -57,6 +62,9 @@ async fn main() -> Result<()> {
             Part::Token => token(bench, binary, arguments.aws_cli.as_deref()).await?,
             Part::Idle => idle(bench, binary).await?,
             Part::Drain => drain(bench, binary).await?,
+            Part::Gangs => gangs(bench, binary).await?,
+            Part::Told => told(bench, binary).await?,
+            Part::Controller => controller(binary).await?,
             Part::Boot => boot(bench, binary).await?,
             Part::Relay => relay(bench, binary).await?,
         }
@@ -175,6 +183,60 @@ async fn drain(bench: &Bench, binary: &Path) -> Result<()> {
             &peer("55 MiB"),
         );
     }
+    Ok(())
+}
+
+async fn gangs(bench: &Bench, binary: &Path) -> Result<()> {
+    for pods in [2, 16, 256] {
+        let stop = gangs::stop(bench, binary, pods, 7).await?;
+        let floor = millis(stop.server_alone);
+        let target = 2.0 * floor + millis(daemon::POLL);
+        figure(
+            &format!("Notice to a gang of {pods} stopped"),
+            millis(stop.agent),
+            Some(target),
+            "ms",
+            "",
+        );
+        figure("  the API server alone", floor, None, "ms", "");
+        figure(
+            "  the controller's peak memory",
+            stop.peak_memory,
+            None,
+            "MiB",
+            "",
+        );
+    }
+    Ok(())
+}
+
+async fn told(bench: &Bench, binary: &Path) -> Result<()> {
+    let late = told::run(bench, binary).await?;
+    for (way, late, target) in [
+        ("Deadline over 1 s late, own file", late.own_file, Some(0.0)),
+        ("  downward API", late.downward, None),
+        ("  the same, by one plain patch", late.downward_alone, None),
+    ] {
+        figure(
+            way,
+            100.0 * late as f64 / told::TRIES as f64,
+            target,
+            "%",
+            "",
+        );
+    }
+    Ok(())
+}
+
+async fn controller(binary: &Path) -> Result<()> {
+    let memory = gangs::memory(binary, 1000, 30_000).await?;
+    figure(
+        "Controller, 1000 Nodes, 30000 pods",
+        memory,
+        Some(50.0),
+        "MiB",
+        "",
+    );
     Ok(())
 }
 

@@ -1,5 +1,6 @@
-//! `make demo`: a node joins, runs a job, gets a spot notice and drains itself.
+//! `make demo`: a node joins, runs a job, gets a spot notice and drains itself. The job resumes.
 
+mod job;
 mod with_node;
 mod without_node;
 

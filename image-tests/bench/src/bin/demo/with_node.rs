@@ -3,20 +3,14 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use bench::{Bench, Entry, Node, NodeSpec, is_real_root, shell_pod};
+use bench::{BUSYBOX, Bench, Entry, Node, NodeSpec, is_real_root};
 use serde_json::{Value, json};
 
-use crate::{NOTICE, progress};
+use crate::{NOTICE, job, progress};
 
 const INSTANCE_TYPE: &str = "g4dn.12xlarge";
 const ARGUMENTS: &str = "--kubelet-extra-args '--node-labels=team=research'";
-const JOB: &str = r#"
-say() { echo "$1"; logger -t job "$1"; }
-trap 'say "got SIGTERM at step $step, saving a checkpoint"; sleep 1; say "checkpoint saved"; exit 0' TERM
-step=0
-say "training started"
-while :; do sleep 0.1; step=$((step + 1)); done
-"#;
+const FOLDER: &str = "/checkpoints";
 
 pub async fn boot(bench: &Bench) -> Result<Node> {
     if is_real_root() {
@@ -32,19 +26,19 @@ pub async fn tell(bench: &Bench, node: &Node) -> Result<()> {
     node.wait_ready().await?;
 
     progress("Running a job");
-    let mut job = shell_pod("job", JOB);
-    job["spec"]["nodeSelector"] = json!({"team": "research"});
-    let socket = json!({"name": "log", "hostPath": {"path": "/run/systemd/journal/dev-log"}});
-    let mount = json!({"name": "log", "mountPath": "/dev/log"});
-    push(&mut job["spec"]["volumes"], socket);
-    push(&mut job["spec"]["containers"][0]["volumeMounts"], mount);
-    bench.create_pod(job).await?;
-    node.wait_pod_output("job", "training started").await?;
-    bench.wait_pod_running("job").await?;
+    let folder = &bench.shared_claim("checkpoints").await?;
+    bench.apply(&manifest().to_string()).await?;
+    job::reach(folder, 30).await?;
 
     progress("Sending a spot notice");
     node.metadata.spot_notice(NOTICE);
     node.wait_entry(&["STEP=drained"]).await?;
+    let before = job::steps(folder).len();
+
+    progress("Booting a second node, where the Job's next pod resumes");
+    let mut second = bench.node(NodeSpec::of_type(INSTANCE_TYPE)).await?;
+    second.boot(bench.bootstrap_script(ARGUMENTS)).await?;
+    let verdict = job::verdict(folder, before).await?;
 
     let mut journal = node.journal(&[]).await?;
     journal.sort_by_key(|entry| entry.time);
@@ -67,11 +61,36 @@ pub async fn tell(bench: &Bench, node: &Node) -> Result<()> {
     println!("\n{}", bench.kubectl(&["get", "nodes"], "").await?);
     println!("Real: Kubernetes, containerd, systemd, cloud-init and the agent.");
     println!("Stand-ins: the metadata service, the AWS APIs and the GPUs.");
+    println!("\n{verdict}");
     Ok(())
 }
 
-fn push(list: &mut Value, item: Value) {
-    list.as_array_mut().expect("a list").push(item);
+/// A Job whose output goes to its node's journal.
+fn manifest() -> Value {
+    let to_journal = "mkfifo /output; logger -t job </output & exec >/output";
+    // The logger ends with the container, and needs a moment for the last lines.
+    let script = format!("{to_journal}; trap 'sleep 0.2' EXIT{}", job::SCRIPT);
+    let pod = json!({
+        "restartPolicy": "Never",
+        "nodeSelector": {"team": "research"},
+        "containers": [{
+            "name": "train",
+            "image": BUSYBOX,
+            "command": ["sh", "-c", script, "job", FOLDER],
+            "volumeMounts": [{"name": "log", "mountPath": "/dev/log"}, {"name": "checkpoints", "mountPath": FOLDER}],
+        }],
+        "volumes": [
+            {"name": "log", "hostPath": {"path": "/run/systemd/journal/dev-log"}},
+            {"name": "checkpoints", "persistentVolumeClaim": {"claimName": "checkpoints"}},
+        ],
+    });
+    let uncounted = json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]});
+    json!({
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": "train"},
+        "spec": {"backoffLimit": 0, "podFailurePolicy": {"rules": [uncounted]}, "template": {"spec": pod}},
+    })
 }
 
 /// The step and the text of an entry that belongs to the story.

@@ -2,6 +2,7 @@
 
 mod owner;
 
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -56,7 +57,7 @@ async fn a_gang_is_told_together_and_a_peers_node_keeps_the_order_alone() -> Res
     member(&going, "first", GANG, "job").await?;
     member(&healthy, "peer", GANG, "job").await?;
     member(&healthy, "neighbour", GANG, "another").await?;
-    let controller = Controller::start(&bench, &agent_binary()?, &[]).await?;
+    let controller = Controller::start(&bench, Command::new(agent_binary()?), &[]).await?;
     let mut peers_daemon = healthy.start(&["watch"])?;
 
     let mut drain = going.start(&["drain", "--deadline", "600"])?;
@@ -116,7 +117,8 @@ async fn anyones_eviction_stops_a_gang_and_nothing_else() -> Result<()> {
     // A queue that cannot be read must not cost the gangs their controller.
     let arguments = ["--gang-label", JOB_SET, "--queue-url", node.aws.url()];
     let start = async || {
-        let controller = Controller::start(&bench, &agent_binary()?, &arguments).await?;
+        let controller =
+            Controller::start(&bench, Command::new(agent_binary()?), &arguments).await?;
         controller
             .wait_log(&format!("have the label {JOB_SET}"))
             .await?;

@@ -27,6 +27,12 @@ fn assert_in_order(text: &str, parts: &[&str]) {
     }
 }
 
+#[track_caller]
+fn assert_no_step_was_lost(printed: &str) {
+    let last = printed.lines().last().unwrap_or_default();
+    assert!(last.starts_with("Steps lost: 0 of "), "{printed}");
+}
+
 #[tokio::test]
 async fn the_demo_prints_the_story_whatever_aws_variables_are_set() -> Result<()> {
     let mut demo = isolated();
@@ -47,6 +53,7 @@ async fn the_demo_prints_the_story_whatever_aws_variables_are_set() -> Result<()
         "Ready,SchedulingDisabled",
     ];
     assert_in_order(&printed, &story);
+    assert_no_step_was_lost(&printed);
     Ok(())
 }
 
@@ -65,6 +72,7 @@ async fn without_root_the_demo_says_so_and_drains_with_no_kubelet() -> Result<()
         "SchedulingDisabled",
     ];
     assert_in_order(&printed, &story);
+    assert_no_step_was_lost(&printed);
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use bench::{
@@ -119,7 +120,7 @@ impl Cluster {
 
     pub async fn add_controller(&mut self) -> Result<()> {
         self.controllers
-            .push(Controller::start(&self.bench, &agent_binary()?, &[]).await?);
+            .push(Controller::start(&self.bench, Command::new(agent_binary()?), &[]).await?);
         Ok(())
     }
 
