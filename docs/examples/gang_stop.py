@@ -3,7 +3,7 @@
 Copy this file beside your training script. Every rank makes every call.
 """
 
-import multiprocessing
+import multiprocessing.util
 import os
 import shutil
 import signal
@@ -16,9 +16,7 @@ import torch
 import torch.distributed as dist
 
 # torchrun signals each rank's process group, and a DataLoader worker that is in it dies.
-os.register_at_fork(after_in_child=os.setpgrp)
-if multiprocessing.get_start_method(allow_none=True) is None:
-    multiprocessing.set_start_method("fork")
+multiprocessing.util.register_after_fork(os, lambda _: os.setpgrp())
 
 
 class Stop:
@@ -50,13 +48,12 @@ class Stop:
 
 
 class Checkpoints:
-    """A folder that all ranks share. Write below `draft`, and then `publish`."""
+    """A folder that all ranks share. Write into a `draft`, and then `publish` it."""
 
     def __init__(self, root: str | Path, keep: int = 2) -> None:
         self.root = Path(root)
-        self.draft = self.root / "draft"
+        self.drafts = self.root / "drafts"
         self._keep = keep
-        self.draft.mkdir(parents=True, exist_ok=True)
 
     def _published(self) -> list[Path]:
         return sorted(self.root.glob("step-" + "[0-9]" * 10))
@@ -70,18 +67,25 @@ class Checkpoints:
         latest = self.latest()
         return int(latest.name.removeprefix("step-")) if latest else 0
 
-    def publish(self, step: int, subfolder: str = "") -> None:
-        """Makes the draft, or that folder of it, the checkpoint of `step`."""
+    def draft(self, step: int) -> Path:
+        """The folder to save `step` in."""
+        # One name for each step, since NFS clients remember what a name led to.
+        folder = self.drafts / f"checkpoint-{step}"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def publish(self, step: int) -> None:
+        """Makes that draft the latest checkpoint, and removes old and abandoned ones."""
         dist.barrier()
         if dist.get_rank() == 0:
-            written = self.draft / subfolder
-            for path in [*written.rglob("*"), written]:
+            draft = self.drafts / f"checkpoint-{step}"
+            for path in [*draft.rglob("*"), draft]:
                 _sync(path)
-            written.rename(self.root / f"step-{step:010}")
+            draft.rename(self.root / f"step-{step:010}")
             _sync(self.root)
-            for old in self._published()[: -self._keep]:
-                shutil.rmtree(old)
-            self.draft.mkdir(exist_ok=True)
+            abandoned = self.drafts.glob("checkpoint-*")
+            for old in [*self._published()[: -self._keep], *abandoned]:
+                shutil.rmtree(old, ignore_errors=True)
         dist.barrier()
 
 

@@ -5,7 +5,6 @@ metadata:
   name: torchrun
 spec:
   clusterIP: None
-  publishNotReadyAddresses: true
   selector:
     gpu-node-agent/gang: torchrun
 ---
@@ -17,8 +16,8 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # A drain spends no retry, and any other failure ends the Job.
-  backoffLimitPerIndex: 0
+  # A drain spends none of these retries.
+  backoffLimitPerIndex: 3
   maxFailedIndexes: 0
   podFailurePolicy:
     rules:
@@ -49,6 +48,7 @@ spec:
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --master-addr=torchrun-0.torchrun
             - --master-port=29500
+            - --rdzv-conf=timeout=86400
             - /code/train_torchrun.py
           env:
             - {name: CHECKPOINTS, value: /checkpoints/torchrun}

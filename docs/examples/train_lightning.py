@@ -27,7 +27,7 @@ class SaveAndStop(Callback):
         toy.say(f"step {step}")
         stopping = self.stop.agreed()
         if stopping or step % toy.SAVE_EVERY == 0 or step == trainer.max_steps:
-            trainer.save_checkpoint(self.checkpoints.draft / "state.ckpt")
+            trainer.save_checkpoint(self.checkpoints.draft(step) / "state.ckpt")
             self.checkpoints.publish(step)
         if stopping:
             self.stop.exit()
@@ -49,7 +49,10 @@ class Module(LightningModule):
     def train_dataloader(self) -> DataLoader[dict[str, Tensor]]:
         # Lightning does not restore a plain DataLoader's place in its epoch.
         return DataLoader(
-            toy.Samples(), batch_sampler=toy.batches(self.done), num_workers=toy.WORKERS
+            toy.Samples(),
+            batch_sampler=toy.batches(self.done),
+            num_workers=toy.WORKERS,
+            multiprocessing_context="fork",
         )
 
 

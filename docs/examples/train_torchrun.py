@@ -28,7 +28,10 @@ def main() -> None:
         optimizer.load_state_dict(state["optimizer"])
     parallel = DistributedDataParallel(model)
     loader = DataLoader(
-        toy.Samples(), batch_sampler=toy.batches(done), num_workers=toy.WORKERS
+        toy.Samples(),
+        batch_sampler=toy.batches(done),
+        num_workers=toy.WORKERS,
+        multiprocessing_context="fork",
     )
 
     for step, batch in enumerate(loader, done + 1):
@@ -45,7 +48,7 @@ def main() -> None:
                     "model": model.state_dict(),
                     "optimizer": optimizer.state_dict(),
                 }
-                torch.save(state, checkpoints.draft / "state.pt")
+                torch.save(state, checkpoints.draft(step) / "state.pt")
             checkpoints.publish(step)
         if stopping:
             stop.exit()

@@ -1,5 +1,7 @@
 """A Hugging Face Trainer run that loses no step to a drain. transformers.yaml runs it."""
 
+import os
+
 import torch
 from transformers import (
     Trainer,
@@ -39,7 +41,7 @@ class SaveAndStop(TrainerCallback):
         control: TrainerControl,
         **_: object,
     ) -> None:
-        self.checkpoints.publish(state.global_step, f"checkpoint-{state.global_step}")
+        self.checkpoints.publish(state.global_step)
         if self.stopping:
             self.stop.exit()
 
@@ -49,14 +51,18 @@ def main() -> None:
     if checkpoints.step() >= toy.STEPS:
         return  # Trainer would take one step more.
     latest = checkpoints.latest()
+    if not torch.cuda.is_available():
+        # Trainer would load its optimizer onto "cpu:0", which torch.load refuses.
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     model = toy.Model()
     arguments = TrainingArguments(
         # Trainer would resume from a checkpoint of its own that is half written.
-        output_dir=str(checkpoints.draft),
+        output_dir=str(checkpoints.drafts),
         save_steps=toy.SAVE_EVERY,
         max_steps=toy.STEPS,
         per_device_train_batch_size=toy.BATCH,
         dataloader_num_workers=toy.WORKERS,
+        dataloader_multiprocessing_context="fork",
         use_cpu=not torch.cuda.is_available(),
         ddp_find_unused_parameters=False,
         disable_tqdm=True,

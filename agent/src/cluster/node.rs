@@ -257,9 +257,9 @@ impl Cluster for OwnNode {
         }
         let update = PodUpdate {
             told: Edit::Remove,
-            mark: match object.disruption {
-                Some(disruption) if disruption.is_ours() => Edit::Remove,
-                _ => Edit::Keep,
+            mark: match object.has_mark_to_lose() {
+                true => Edit::Remove,
+                false => Edit::Keep,
             },
             ..PodUpdate::default()
         };

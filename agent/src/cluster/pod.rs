@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pod_writes::{FORCED, TOLD};
 use super::{GangOrder, PodId};
+use crate::host::containers::Signal;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -87,6 +88,8 @@ pub struct LabelledPod {
     pub labels: BTreeMap<String, String>,
     pub node: String,
     pub created: Timestamp,
+    /// When the last of its containers exited, if it has finished.
+    pub ended: Option<Timestamp>,
     /// Its `resourceVersion`.
     pub version: String,
 }
@@ -110,6 +113,29 @@ impl Pod {
         }
     }
 
+    /// `SIGUSR1`, `usr1` or `10`, if a program can catch it.
+    pub fn wanted_signal(&self) -> Option<Signal> {
+        let text = self.signal.as_ref()?.trim().to_uppercase();
+        let signal = match text.parse::<i32>() {
+            Ok(number) => Signal::try_from(number),
+            Err(_) => format!("SIG{}", text.trim_start_matches("SIG")).parse(),
+        };
+        signal
+            .ok()
+            .filter(|signal| !matches!(signal, Signal::SIGKILL | Signal::SIGSTOP))
+    }
+
+    /// Such a pod ends even if its notice is withdrawn, and needs its condition for that.
+    /// Kubernetes resets the condition if it does not.
+    pub fn is_ended_by_signal(&self) -> bool {
+        self.wanted_signal() == Some(Signal::SIGTERM)
+    }
+
+    /// Whether it has a condition that goes with its notice.
+    pub fn has_mark_to_lose(&self) -> bool {
+        self.disruption.as_ref().is_some_and(Disruption::is_ours) && !self.is_ended_by_signal()
+    }
+
     /// Whether the signal that the pod asks for is meant for this container.
     pub fn signals(&self, container: &str) -> bool {
         let list = self.signal_containers.as_deref().unwrap_or_default();
@@ -122,12 +148,34 @@ impl Pod {
     pub fn has_traces(&self) -> bool {
         let is_marked = self.disruption.as_ref().is_some_and(Disruption::is_ours);
         let is_going = self.deleted_by.is_some() || self.finished || self.finishing && is_marked;
-        (self.told || is_marked) && !is_going && self.gang_order.is_none()
+        (self.told || self.has_mark_to_lose()) && !is_going && self.gang_order.is_none()
     }
 
     /// The same for a pod and for its replacement.
     pub fn workload(&self) -> String {
         let name = self.controller.as_ref().or(self.name_prefix.as_ref());
         format!("{}/{}", self.namespace, name.unwrap_or(&self.name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signal_is_read_as_people_write_it() {
+        let read = |text: &str| {
+            Pod {
+                signal: Some(text.into()),
+                ..Pod::default()
+            }
+            .wanted_signal()
+        };
+        for text in ["SIGUSR1", "usr1", " sigusr1\n", "10"] {
+            assert_eq!(read(text), Some(Signal::SIGUSR1), "{text}");
+        }
+        for text in ["", "SIGKILL", "9", "STOP", "0", "-1", "checkpoint"] {
+            assert_eq!(read(text), None, "{text}");
+        }
     }
 }

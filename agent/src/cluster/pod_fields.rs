@@ -325,11 +325,14 @@ impl Object for LabelledPod {
         let labels = std::mem::take(&mut fields.metadata.labels);
         let node = std::mem::take(&mut fields.spec.node_name);
         let created = fields.metadata.creation_timestamp.as_deref().map(time);
+        let exits = fields.status.container_statuses.iter();
+        let last_exit = exits.filter_map(ContainerStatus::last_exit).max();
         let Versioned {
             version,
             object: pod,
         } = Pod::of(fields);
         let object = Self {
+            ended: last_exit.filter(|_| pod.finished),
             pod,
             labels,
             node,

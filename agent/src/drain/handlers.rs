@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::local::parse;
 use crate::cluster::events::{EventQueue, EventReason};
 use crate::cluster::{Pod, PodList};
 use crate::host::containers::Runtime;
@@ -78,7 +77,7 @@ fn report(events: &EventQueue, pod: &Pod, outcome: &str, problem: &str) {
 /// With its remedy.
 fn problem(runtime: &impl Runtime, pod: &Pod) -> Option<String> {
     let typed = pod.signal.as_deref()?;
-    let Some(signal) = parse(typed) else {
+    let Some(signal) = pod.wanted_signal() else {
         return Some(format!(
             "gpu-node-agent/signal is {typed:?}. Name a signal that can be caught, such as SIGTERM"
         ));

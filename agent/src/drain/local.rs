@@ -89,7 +89,8 @@ impl Sent {
             (Local::Warn(time), Some(old)) => {
                 // Time that is added later can be cut again.
                 *old = time.max(*old);
-                time + NEWS < *old
+                // torchrun, for one, gives up its save at the third, and the eviction brings one more.
+                time + NEWS < *old && !pod.is_ended_by_signal()
             }
             (Local::WarnOnce(_), Some(_)) => false,
             _ => true,
@@ -139,7 +140,7 @@ impl<R: Runtime> Signaller<R> {
             Local::Kill => (Signal::SIGKILL, Some(&mut self.sent.killed)),
             Local::Warn(time) | Local::WarnOnce(time) => {
                 self.sent.warned.insert(pod.uid.clone(), time);
-                match pod.signal.as_deref().and_then(parse) {
+                match pod.wanted_signal() {
                     Some(signal) => (signal, None),
                     None => return true,
                 }
@@ -178,32 +179,5 @@ impl<R: Runtime> Signaller<R> {
             }
         }
         is_taken
-    }
-}
-
-/// `SIGUSR1`, `usr1` or `10`, if a program can catch it.
-pub fn parse(text: &str) -> Option<Signal> {
-    let text = text.trim().to_uppercase();
-    let signal = match text.parse::<i32>() {
-        Ok(number) => Signal::try_from(number),
-        Err(_) => format!("SIG{}", text.trim_start_matches("SIG")).parse(),
-    };
-    signal
-        .ok()
-        .filter(|signal| !matches!(signal, Signal::SIGKILL | Signal::SIGSTOP))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_signal_is_read_as_people_write_it() {
-        for text in ["SIGUSR1", "usr1", " sigusr1\n", "10"] {
-            assert_eq!(parse(text), Some(Signal::SIGUSR1), "{text}");
-        }
-        for text in ["", "SIGKILL", "9", "STOP", "0", "-1", "checkpoint"] {
-            assert_eq!(parse(text), None, "{text}");
-        }
     }
 }

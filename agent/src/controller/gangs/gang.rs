@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::member::{Life, Member, whole_second};
 use crate::cluster::{ClusterError, Edit, GangOrder, Mark, PodUpdate};
 
-/// A stop that nobody acted on for this long is history, and the gang has lived through it.
+/// A stop that was not carried out for this long is history, and the gang has lived through it.
 const MEMORY: SignedDuration = SignedDuration::from_mins(10);
 /// Kubernetes resets a running pod's condition after two minutes. Its node renews it after one.
 const RENEWAL: SignedDuration = SignedDuration::from_secs(90);
@@ -43,7 +43,9 @@ pub struct Progress {
     written: Option<(Box<str>, Timestamp)>,
     evict_at: Option<Timestamp>,
     is_evicted: bool,
-    is_blocked: bool,
+    blocked_since: Option<Timestamp>,
+    /// The pod has been seen with its stop order.
+    is_recorded: bool,
 }
 
 /// By pod UID.
@@ -80,8 +82,14 @@ impl Seat {
 
     /// Takes in a stop order that the pod carries, and returns it if it is news.
     fn adopt(&mut self, now: Timestamp) -> Option<Rc<GangOrder>> {
-        let order = Rc::new(self.member.order().filter(|order| order.stop)?.clone());
+        if !self.has_stop_order() {
+            // One of the replicas has given the stop up.
+            self.progress.take_if(|progress| progress.is_recorded);
+            return None;
+        }
+        let order = Rc::new(self.member.order()?.clone());
         let progress = self.progress();
+        progress.is_recorded = true;
         progress.evict_at.get_or_insert(now + COURTESY);
         progress
             .stop
@@ -101,6 +109,12 @@ impl Seat {
                     could_mislead.then(|| Step::Record(stop.clone()))
                 }
                 _ if progress.is_evicted => None,
+                _ if progress
+                    .blocked_since
+                    .is_some_and(|since| now.duration_since(since) > MEMORY) =>
+                {
+                    self.has_stop_order().then_some(Step::Withdraw)
+                }
                 // One that is finishing keeps its logs this way.
                 Life::Alive if is_due => Some(Step::Evict(stop.clone())),
                 _ => (!self.has_stop_order() || self.lacks_mark(now))
@@ -179,7 +193,7 @@ impl Step {
             Self::Release => update.order = Edit::Remove,
             Self::Withdraw => {
                 (update.order, update.told) = (Edit::Remove, Edit::Remove);
-                if !is_foreign {
+                if !is_foreign && !member.is_ended_by_signal {
                     update.mark = Edit::Remove;
                 }
             }
@@ -223,7 +237,12 @@ impl Gang {
                     stop: true,
                     ..order.clone()
                 });
-                Some((orphaned.or_else(|| member.stop(now))?, index))
+                let own = || {
+                    member
+                        .stop(now)
+                        .filter(|_| !member.was_marked_after_its_end())
+                };
+                Some((orphaned.or_else(own)?, index))
             });
         let mut found: Vec<_> = found.collect();
         // The earliest accounts for those that it caused.
@@ -258,6 +277,9 @@ impl Gang {
         else {
             return;
         };
+        if !was_alive && seat.member.was_marked_after_its_end() {
+            return;
+        }
         seat.progress().stop = Some(stop.clone());
         // Nothing can have replaced a pod that was alive until this very change.
         match was_alive {
@@ -342,16 +364,20 @@ impl Gang {
             (Step::Evict(_), Ok(())) => progress.is_evicted = true,
             (Step::Evict(_), Err(error)) if error.is_refusal() => {
                 progress.evict_at = Some(now + AFTER_REFUSAL);
-                return !std::mem::replace(&mut progress.is_blocked, true);
+                let is_first = progress.blocked_since.is_none();
+                progress.blocked_since.get_or_insert(now);
+                return is_first;
             }
             (Step::Evict(_), Err(_)) => progress.evict_at = Some(now + COURTESY),
             // A pod that cannot be written to is evicted all the same.
-            (Step::Order(order), _) if order.stop && !progress.is_blocked => match result {
-                Err(error) if error.code() == Some(409) => {
-                    progress.evict_at = progress.evict_at.or(Some(now + WATCH_LAG))
+            (Step::Order(order), _) if order.stop && progress.blocked_since.is_none() => {
+                match result {
+                    Err(error) if error.code() == Some(409) => {
+                        progress.evict_at = progress.evict_at.or(Some(now + WATCH_LAG))
+                    }
+                    _ => progress.evict_at = Some(now),
                 }
-                _ => progress.evict_at = Some(now),
-            },
+            }
             _ => {}
         }
         false

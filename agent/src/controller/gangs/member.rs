@@ -2,9 +2,12 @@
 
 use std::rc::Rc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::cluster::{Disruption, GangOrder, LabelledPod};
+
+/// Kubelet dates its own condition after the containers that it has killed, and clocks differ.
+const MARK_LAG: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
@@ -25,6 +28,7 @@ pub struct Member {
     pub created: Timestamp,
     pub grace_seconds: u32,
     pub life: Life,
+    pub is_ended_by_signal: bool,
     /// Most pods have none.
     news: Option<Box<News>>,
 }
@@ -34,8 +38,8 @@ struct News {
     told: Option<(String, Timestamp)>,
     disruption: Option<Disruption>,
     order: Option<Box<GangOrder>>,
-    /// When its deletion began or its containers ended, whichever was first.
-    over_since: Option<Timestamp>,
+    deleted: Option<Timestamp>,
+    ended: Option<Timestamp>,
 }
 
 pub fn whole_second(time: Timestamp) -> Timestamp {
@@ -48,11 +52,12 @@ impl From<LabelledPod> for Member {
             pod,
             node,
             created,
+            ended,
             version,
             ..
         }: LabelledPod,
     ) -> Self {
-        let ended = pod.exited_since.filter(|_| pod.finished);
+        let is_ended_by_signal = pod.is_ended_by_signal();
         let told = pod
             .told_of
             .map(|(reason, time)| (reason, whole_second(time)));
@@ -61,7 +66,8 @@ impl From<LabelledPod> for Member {
             told: told.filter(|(_, time)| *time >= created),
             disruption: pod.disruption,
             order: pod.gang_order,
-            over_since: pod.deleted_at.into_iter().chain(ended).min(),
+            deleted: pod.deleted_at,
+            ended,
         };
         let has_news = news.told.is_some() || news.disruption.is_some() || news.order.is_some();
         Self {
@@ -71,6 +77,7 @@ impl From<LabelledPod> for Member {
             version: version.into(),
             created,
             grace_seconds: pod.grace_seconds,
+            is_ended_by_signal,
             life: match (pod.finished || pod.deleted_by.is_some(), pod.finishing) {
                 (true, _) => Life::Over,
                 (false, true) => Life::Finishing,
@@ -93,6 +100,15 @@ impl Member {
     /// The condition alone is only a warning.
     pub fn is_stopped(&self) -> bool {
         self.life == Life::Over && self.disruption().is_some()
+    }
+
+    /// An eviction gives the condition even to a pod that had long ended by itself.
+    pub fn was_marked_after_its_end(&self) -> bool {
+        let times = self
+            .news
+            .as_ref()
+            .and_then(|news| news.ended.zip(news.disruption.as_ref()?.since));
+        times.is_some_and(|(ended, marked)| marked.duration_since(ended) > MARK_LAG)
     }
 
     /// What its own node has told it, as opposed to its gang.
@@ -122,7 +138,9 @@ impl Member {
     pub fn stop(&self, now: Timestamp) -> Option<GangOrder> {
         let news = self.news.as_ref().filter(|_| self.is_stopped())?;
         let disruption = news.disruption.as_ref()?;
-        let times = news.over_since.into_iter().chain(disruption.since);
+        let times = [news.deleted, news.ended, disruption.since]
+            .into_iter()
+            .flatten();
         let since = whole_second(times.fold(now, Timestamp::min));
         let untold = || GangOrder {
             source: self.name.to_string(),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use jiff::Timestamp;
 
 use super::gang::{Carried, Gang, Step};
-use super::member::Member;
+use super::member::{Life, Member};
 use crate::cluster::{Change, ClusterError, LabelledPod, PodId};
 
 /// `namespace/value`. Neither can have a slash.
@@ -48,6 +48,8 @@ pub struct Registry {
     /// By pod UID, since a label can be changed.
     homes: HashMap<Rc<str>, GangName>,
     busy: HashSet<GangName>,
+    /// For the pods that left their gang with an order, which their nodes would still follow.
+    farewells: Vec<Request>,
 }
 
 impl Registry {
@@ -57,9 +59,9 @@ impl Registry {
             Change::Listed(_, Some(pods)) => self.replace(pods, now),
             Change::Applied(pod) => self.observe(pod, now),
             Change::Deleted(pod) => {
-                let uid = pod.1.uid.clone();
-                self.observe(pod, now);
-                self.remove(&uid);
+                // A pod that loses its label is deleted too, for this watch.
+                self.observe(pod.clone(), now);
+                self.observe((None, pod.1), now);
             }
         }
     }
@@ -88,7 +90,18 @@ impl Registry {
     }
 
     fn observe(&mut self, (name, member): Sighting, now: Timestamp) {
-        if self.homes.get(&member.uid) != name.as_ref() {
+        if let Some(home) = self
+            .homes
+            .get(&member.uid)
+            .filter(|home| name.as_ref() != Some(home))
+        {
+            if name.is_none() && member.life == Life::Alive && member.order().is_some() {
+                self.farewells.push(Request {
+                    gang: home.clone(),
+                    member: member.clone(),
+                    step: Step::Withdraw,
+                });
+            }
             self.remove(&member.uid);
         }
         if let Some(name) = name {
@@ -131,14 +144,15 @@ impl Registry {
             Step::Record(_) => 2,
             _ => 1,
         });
-        let requests = due
-            .into_iter()
-            .take(room)
-            .filter_map(|(gang, (place, step))| {
-                let member = self.gangs.get_mut(&gang)?.send(place);
-                Some(Request { gang, member, step })
-            });
-        requests.collect()
+        let farewells = Vec::from_iter(self.farewells.drain(..room.min(self.farewells.len())));
+        let requests =
+            due.into_iter()
+                .take(room - farewells.len())
+                .filter_map(|(gang, (place, step))| {
+                    let member = self.gangs.get_mut(&gang)?.send(place);
+                    Some(Request { gang, member, step })
+                });
+        requests.chain(farewells).collect()
     }
 
     /// Returns whether this is the first refusal of the member's eviction.

@@ -309,7 +309,7 @@ fn a_protected_peer_is_reported_once_and_its_late_eviction_spares_the_replacemen
     world.protected.insert("a1".into());
     world.evict("a0");
     world.create("a2");
-    world.run(900);
+    world.run(500);
     world.remove("a0");
     assert_eq!(world.reported, ["a1"]);
     world.restart(0);
@@ -318,6 +318,50 @@ fn a_protected_peer_is_reported_once_and_its_late_eviction_spares_the_replacemen
     world.restart(0);
     world.run(3);
     assert!(world.evicted() == ["a1"] && world.is_untouched("a2"));
+}
+
+#[test]
+fn a_peer_that_stays_protected_is_given_up_and_belongs_to_the_new_gang() {
+    let mut world = World::new(2, &["a0", "a1"]);
+    world.protected.insert("a1".into());
+    world.evict("a0");
+    world.create("a2");
+    world.run(300);
+    world.restart(1);
+    world.run(310);
+    assert!(world.is_untouched("a1") && world.is_untouched("a2"));
+    world.assert_at_rest();
+    let told = Some(world.tell("a1", 84));
+    world.run(1);
+    assert_eq!(world.pod("a2").told_of, told);
+}
+
+#[test]
+fn evicting_a_pod_that_had_ended_by_itself_stops_nobody() {
+    let mut world = World::new(1, &["a0", "a1"]);
+    let now = world.second();
+    world.change("a0", |it| (it.pod.finished, it.ended) = (true, Some(now)));
+    world.run(30);
+    world.evict("a0");
+    world.run(2);
+    world.restart(0);
+    world.run(2);
+    assert!(world.is_untouched("a1"));
+}
+
+#[test]
+fn a_pod_that_leaves_its_gang_loses_its_order_and_one_that_sigterm_ends_keeps_its_condition() {
+    let mut world = World::new(2, &["a0", "a1", "a2"]);
+    world.change("a2", |it| it.pod.signal = Some("TERM".into()));
+    world.tell("a0", 84);
+    world.run(1);
+    world.change("a1", |it| it.labels.clear());
+    world.run(1);
+    assert!(world.is_untouched("a1"));
+    world.change("a0", |it| it.pod.told_of = None);
+    world.run(1);
+    assert!(world.pod("a2").told_of.is_none() && world.pod("a2").disruption.is_some());
+    world.assert_at_rest();
 }
 
 #[test]

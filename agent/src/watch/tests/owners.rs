@@ -117,6 +117,25 @@ async fn an_order_and_the_nodes_own_notice_make_one_signal_and_a_later_order_ano
 }
 
 #[tokio::test(start_paused = true)]
+async fn sigterm_is_sent_once_and_its_condition_outlasts_the_notice() {
+    let mut node = Node::new("");
+    node.add_pod("holder", 10);
+    node.change("holder", |pod| pod.signal = Some("SIGTERM".into()));
+    for within in [600, 100] {
+        node.pass(5).await;
+        node.order("holder", within, false);
+    }
+    node.pass(5).await;
+    node.change("holder", |pod| pod.gang_order = None);
+    node.pass(5).await;
+    assert_eq!(node.count(Act::Stop("holder".into())), 1);
+    let left = node.pod("holder");
+    assert!(left.told_of.is_none() && left.disruption.is_some());
+    node.pass(200).await;
+    assert_eq!(node.pod("holder"), left);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_order_overrides_no_budget_and_a_dry_run_follows_none() {
     for (settings, pod, blocked) in [("", "guarded", 1), ("[drain]\ndry_run = true", "holder", 0)] {
         let mut node = Node::new(settings);

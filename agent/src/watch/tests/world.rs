@@ -273,7 +273,10 @@ impl Cluster for World {
     async fn take_back(&self, pod: &Pod) -> Result<(), ClusterError> {
         let edited = self.edit_pod(pod, Act::Tell(pod.name.clone()), |pod| {
             if pod.has_traces() {
-                (pod.told, pod.told_of, pod.disruption) = (false, None, None);
+                (pod.told, pod.told_of) = (false, None);
+                if pod.has_mark_to_lose() {
+                    pod.disruption = None;
+                }
             }
         });
         edited.await

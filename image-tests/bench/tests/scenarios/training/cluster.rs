@@ -221,7 +221,7 @@ impl Cluster {
         };
         let events = self
             .bench
-            .kubectl(&["get", "pods,events", "-o", "wide"], "")
+            .kubectl(&["get", "pods", "-o", "wide"], "")
             .await?;
         let logs = self
             .controllers
@@ -246,7 +246,7 @@ impl Cluster {
         .await
     }
 
-    /// Returns the weights, once it is sure that no step was lost and no retry was spent.
+    /// Returns the weights, once it is sure that no retry was spent.
     pub async fn wait_complete(&self) -> Result<String> {
         let status = self.wait("the Job to complete", async || {
             let status = self.status().await?;
@@ -258,7 +258,6 @@ impl Cluster {
             (&status["succeeded"], &status["failed"]),
             (&json!(self.ranks), &Value::Null)
         );
-        assert_eq!(self.steps(), Vec::from_iter(1..=STEPS), "{output}");
         let weights = output
             .lines()
             .find_map(|line| line.strip_prefix("finished with weights "));

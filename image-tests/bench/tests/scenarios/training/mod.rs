@@ -69,6 +69,12 @@ impl Run {
             .expect("a node")
     }
 
+    async fn rank_process(&self, rank: usize) -> Result<String> {
+        self.node(rank)
+            .sh("pgrep --oldest --full -- '-[u] /code/train_'")
+            .await
+    }
+
     async fn event(&self, rank: usize, reason: &str) -> Result<String> {
         self.cluster
             .bench
@@ -98,6 +104,7 @@ impl Run {
         cluster.wait_steps(stopped_at + 1).await?;
         let resumed = start.elapsed().as_secs_f64();
         let weights = cluster.wait_complete().await?;
+        assert_eq!(cluster.steps(), Vec::from_iter(1..=STEPS));
         assert!(
             self.weights.as_ref().is_none_or(|it| *it == weights),
             "{weights} for {:?}",
@@ -198,10 +205,7 @@ mod long {
     #[tokio::test]
     async fn a_fatal_xid_is_put_down_to_its_pod() -> Result<()> {
         let run = Run::start("torchrun", 2, 1).await?;
-        let pid = run
-            .node(1)
-            .sh("pgrep --oldest --full -- '-[u] /code/train_torchrun'")
-            .await?;
+        let pid = run.rank_process(1).await?;
         let xid = format!(
             "4,1,0,-;NVRM: Xid (PCI:0000:10:00): 48, pid={pid}, name=python, An uncorrectable double bit error\n"
         );
@@ -220,6 +224,44 @@ mod long {
             entry.message()
         );
         Ok(())
+    }
+
+    /// As on real GPUs: the rank dies of its fault, and rank 0 hangs in a collective through its grace.
+    #[tokio::test]
+    async fn a_rank_that_crashes_and_one_that_hangs_spend_no_retry() -> Result<()> {
+        let run = Run::start("torchrun", 2, 1).await?;
+        let (hung, crashed) = (run.rank_process(0).await?, run.rank_process(1).await?);
+        run.node(0).sh(&format!("kill -STOP {hung}")).await?;
+        run.node(1)
+            .kmsg("4,1,0,-;NVRM: Xid (PCI:0000:10:00): 79, GPU has fallen off the bus.\n")?;
+        run.node(1).sh(&format!("kill -KILL {crashed}")).await?;
+        assert_eq!(Some(run.cluster.wait_complete().await?), run.weights);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn kubectl_drain_stops_the_gang_too() -> Result<()> {
+        let run = Run::start("torchrun", 2, 1).await?;
+        let (start, node) = (Instant::now(), run.node(1).name());
+        let drain = ["drain", node, "--delete-emptydir-data", "--force"];
+        run.cluster.bench.kubectl(&drain, "").await?;
+        run.finish("torchrun, kubectl drain", start, &[1])
+            .await
+            .map(drop)
+    }
+
+    #[tokio::test]
+    async fn a_drain_that_is_called_off_during_the_save_spends_no_retry() -> Result<()> {
+        let run = Run::start("torchrun", 2, 0).await?;
+        std::fs::write(run.cluster.volume.join("slow"), "")?;
+        run.node(1)
+            .sh("(gpu-node-agent drain </dev/null &>/dev/null &)")
+            .await?;
+        run.node(0).wait_entry(&["STEP=signal"]).await?;
+        run.node(1).sh("gpu-node-agent uncordon").await?;
+        run.finish("torchrun, a drain called off", Instant::now(), &[])
+            .await
+            .map(drop)
     }
 
     /// Both replicas die before the notice, and one is back only when the first pod has ended.
