@@ -235,7 +235,14 @@ mod long {
         run.node(1)
             .kmsg("4,1,0,-;NVRM: Xid (PCI:0000:10:00): 79, GPU has fallen off the bus.\n")?;
         run.node(1).sh(&format!("kill -KILL {crashed}")).await?;
+        let (start, taken) = (Instant::now(), run.cluster.steps().len());
+        run.cluster.wait_steps(taken + 2).await?;
+        let resumed = start.elapsed().as_secs_f64();
         assert_eq!(Some(run.cluster.wait_complete().await?), run.weights);
+        let lost = run.cluster.steps().len() - STEPS as usize;
+        println!(
+            "\ntorchrun, a crash and a hang: lost the {lost} steps since the last save; {resumed:.1} s to the first resumed step"
+        );
         Ok(())
     }
 
@@ -244,10 +251,8 @@ mod long {
         let run = Run::start("torchrun", 2, 1).await?;
         let (start, node) = (Instant::now(), run.node(1).name());
         let drain = ["drain", node, "--delete-emptydir-data", "--force"];
-        run.cluster.bench.kubectl(&drain, "").await?;
-        run.finish("torchrun, kubectl drain", start, &[1])
-            .await
-            .map(drop)
+        let finish = run.finish("torchrun, kubectl drain", start, &[1]);
+        tokio::try_join!(run.cluster.bench.kubectl(&drain, ""), finish).map(drop)
     }
 
     #[tokio::test]
