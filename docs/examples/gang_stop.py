@@ -41,6 +41,8 @@ class Stop:
         """Ends this rank with a failure, since a success would complete the Job."""
         # The signal comes after the pod's DisruptionTarget condition. To end
         # without that condition would spend one of the Job's retries.
+        if not self._signalled:
+            print("stopped with another rank; waiting for SIGTERM", flush=True)
         deadline = time.monotonic() + patience
         while not self._signalled and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -81,12 +83,24 @@ class Checkpoints:
             draft = self.drafts / f"checkpoint-{step}"
             for path in [*draft.rglob("*"), draft]:
                 _sync(path)
-            draft.rename(self.root / f"step-{step:010}")
+            published = self.root / f"step-{step:010}"
+            _move(draft, published)
             _sync(self.root)
+            print(f"saved {published}", flush=True)
             abandoned = self.drafts.glob("checkpoint-*")
             for old in [*self._published()[: -self._keep], *abandoned]:
                 shutil.rmtree(old, ignore_errors=True)
         dist.barrier()
+
+
+def _move(source: Path, target: Path) -> None:
+    """One rename, unless the step was published before. Its files are then added to."""
+    if source.is_dir() and target.is_dir():
+        for entry in source.iterdir():
+            _move(entry, target / entry.name)
+        _sync(target)
+    else:
+        source.replace(target)
 
 
 def _sync(path: Path) -> None:

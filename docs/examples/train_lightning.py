@@ -26,11 +26,18 @@ class SaveAndStop(Callback):
         self.step = step = trainer.global_step
         toy.say(f"step {step}")
         stopping = self.stop.agreed()
-        if stopping or step % toy.SAVE_EVERY == 0 or step == trainer.max_steps:
-            trainer.save_checkpoint(self.checkpoints.draft(step) / "state.ckpt")
-            self.checkpoints.publish(step)
+        if stopping or step % toy.SAVE_EVERY == 0:
+            self.save(trainer)
         if stopping:
             self.stop.exit()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.save(trainer)
+
+    def save(self, trainer: Trainer) -> None:
+        draft = self.checkpoints.draft(trainer.global_step)
+        trainer.save_checkpoint(draft / "state.ckpt")
+        self.checkpoints.publish(trainer.global_step)
 
 
 class Module(LightningModule):

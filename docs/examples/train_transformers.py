@@ -49,7 +49,9 @@ class SaveAndStop(TrainerCallback):
 def main() -> None:
     checkpoints = Checkpoints(toy.CHECKPOINTS)
     if checkpoints.step() >= toy.STEPS:
-        return  # Trainer would take one step more.
+        # Trainer would take one step more.
+        toy.say(f"finished already; the weights are in {checkpoints.latest()}")
+        return
     latest = checkpoints.latest()
     if not torch.cuda.is_available():
         # Trainer would load its optimizer onto "cpu:0", which torch.load refuses.

@@ -61,10 +61,21 @@ impl Transient for ClusterError {
 impl From<kube::Error> for ClusterError {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::Answer {
-                code: status.code,
-                message: status.message,
-            },
+            kube::Error::Api(status) => {
+                // Only the details of a refused eviction name the budget.
+                let causes = status
+                    .details
+                    .into_iter()
+                    .flat_map(|details| details.causes);
+                let budgets = causes.filter(|cause| cause.reason == "DisruptionBudget");
+                let message = budgets.fold(status.message, |text, cause| {
+                    format!("{text} {}", cause.message)
+                });
+                Self::Answer {
+                    code: status.code,
+                    message,
+                }
+            }
             kube::Error::Auth(error) => Self::Identity(plugin_failure(error)),
             error => Self::Unreachable(anyhow::Error::new(error).root_cause().to_string()),
         }

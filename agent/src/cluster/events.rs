@@ -110,6 +110,31 @@ pub struct Event {
 }
 
 impl Event {
+    fn new(pod: Option<PodId>, reason: EventReason, id: u64, message: String) -> Self {
+        Self {
+            reason,
+            message,
+            pod,
+            at: Timestamp::now(),
+            id,
+            queued: Instant::now(),
+        }
+    }
+
+    /// A pod gets one Event for each reason and `occasion`, whoever raises it and however often.
+    pub(super) fn for_pod(
+        pod: &PodId,
+        reason: EventReason,
+        occasion: &str,
+        message: String,
+    ) -> Self {
+        let digest = Sha256::digest(format!("{} {reason} {occasion}", pod.uid));
+        let id = digest[..8]
+            .iter()
+            .fold(0, |id, &byte| id << 8 | u64::from(byte));
+        Self::new(Some(pod.clone()), reason, id, message)
+    }
+
     fn gravity(&self) -> Gravity {
         match self.pod {
             Some(_) => Gravity::ForAPod,
@@ -174,34 +199,22 @@ pub struct EventQueue(watch::Sender<Vec<Event>>);
 
 impl EventQueue {
     pub fn add(&self, reason: EventReason, message: impl Into<String>) {
-        self.push(None, reason, fastrand::u64(..), message.into());
+        self.push(Event::new(None, reason, fastrand::u64(..), message.into()));
     }
 
-    /// A pod gets one Event for each reason and `occasion`, whoever raises it and however often.
     pub fn add_for_pod(&self, pod: &PodId, reason: EventReason, occasion: &str, message: String) {
-        let digest = Sha256::digest(format!("{} {reason} {occasion}", pod.uid));
-        let id = digest[..8]
-            .iter()
-            .fold(0, |id, &byte| id << 8 | u64::from(byte));
-        self.push(Some(pod.clone()), reason, id, message);
+        self.push(Event::for_pod(pod, reason, occasion, message));
     }
 
-    fn push(&self, pod: Option<PodId>, reason: EventReason, id: u64, message: String) {
-        let is_for_pod = pod.is_some();
+    pub fn push(&self, event: Event) {
+        let is_for_pod = event.pod.is_some();
         let limit = if is_for_pod {
             POD_QUEUE_LIMIT
         } else {
             QUEUE_LIMIT
         };
         self.0.send_modify(|queue| {
-            queue.push(Event {
-                reason,
-                message,
-                pod,
-                at: Timestamp::now(),
-                id,
-                queued: Instant::now(),
-            });
+            queue.push(event);
             let alike =
                 || (0..queue.len()).filter(|&index| queue[index].pod.is_some() == is_for_pod);
             if alike().count() > limit {

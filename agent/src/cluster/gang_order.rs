@@ -58,8 +58,8 @@ impl GangOrder {
         self.deadline.map(|time| (self.reason.clone(), time))
     }
 
-    /// Why the pod has to go, for its owner.
-    pub fn cause(&self) -> String {
+    /// Why the pod with this UID has to go, for its owner.
+    pub fn cause(&self, uid: &str) -> String {
         let Self {
             source,
             node,
@@ -71,7 +71,10 @@ impl GangOrder {
         } else {
             format!(" on {node}")
         };
-        format!("{reason} of {source}{place}, in the same gang")
+        match self.source_uid == uid {
+            true => format!("{reason}{place}"),
+            false => format!("{reason}{place}, which hit {source} of the same gang"),
+        }
     }
 }
 

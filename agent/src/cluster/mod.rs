@@ -31,5 +31,5 @@ pub use kubeconfig::{BOOTSTRAP_KUBECONFIG, KUBECONFIG, is_configured};
 pub use node::Registration;
 pub use node_view::NodeView;
 pub use pod::{Disruption, LabelledPod, Pod};
-pub use pod_events::Owner;
+pub use pod_events::{Owner, withdrawal};
 pub use pod_writes::{Edit, Mark, PodId, PodUpdate};

@@ -264,7 +264,11 @@ impl Cluster for OwnNode {
             ..PodUpdate::default()
         };
         let updated = self.call(|_| pod.id().updating(&update, Some(&version)));
-        updated.await.map(|IgnoredAny| ())
+        let IgnoredAny = updated.await?;
+        if let Err(error) = self.raise(&super::withdrawal(&pod.id(), &version)).await {
+            tracing::debug!(%error, "cannot raise an Event for {}", pod.title());
+        }
+        Ok(())
     }
 
     async fn evict(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ClusterError> {

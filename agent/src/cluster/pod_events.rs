@@ -3,8 +3,14 @@
 
 use jiff::Timestamp;
 
-use super::events::{EventQueue, EventReason};
+use super::events::{Event, EventQueue, EventReason};
 use super::{ClusterError, PodId};
+
+/// For a pod whose notice has been taken back from this version of it.
+pub fn withdrawal(pod: &PodId, version: &str) -> Event {
+    let message = "The drain is called off, and the agent will not stop this pod for it";
+    Event::for_pod(pod, EventReason::NoticeWithdrawn, version, message.into())
+}
 
 pub struct Owner<'a> {
     pub events: &'a EventQueue,
@@ -20,7 +26,7 @@ impl Owner<'_> {
             step = "tell",
             pod = pod.to_string(),
             deadline,
-            "told {pod} that it will be stopped at {deadline}"
+            "told {pod} that it will be stopped at {deadline} for {cause}"
         );
         let message = format!("Will be stopped at {deadline} for {cause}");
         self.events.add_for_pod(
@@ -32,12 +38,12 @@ impl Owner<'_> {
     }
 
     pub fn evicted(&self, grace: u32, now: Timestamp) {
-        let pod = self.pod;
+        let (pod, cause) = (self.pod, self.cause);
         tracing::info!(
             step = "evict",
             pod = pod.to_string(),
             grace_seconds = grace,
-            "evicted {pod}, with {grace} s to stop"
+            "evicted {pod}, with {grace} s to stop, for {cause}"
         );
         self.stopping("Evicted", grace, now);
     }

@@ -15,7 +15,7 @@ const MARK_TIMEOUT: Duration = Duration::from_millis(800);
 /// Why a pod has to go, for its owner.
 pub fn cause(pod: &Pod, schedule: &Schedule, node: Option<&str>) -> String {
     match (schedule.origin, &pod.gang_order) {
-        (Origin::Gang, Some(order)) => order.cause(),
+        (Origin::Gang, Some(order)) => order.cause(&pod.uid),
         _ => format!("{} on {}", schedule.reason(pod), node.unwrap_or("its node")),
     }
 }

@@ -177,7 +177,7 @@ impl Step {
                 }
                 if !is_foreign {
                     update.mark = Edit::Set(Mark {
-                        cause: order.cause(),
+                        cause: order.cause(&member.uid),
                         at: now,
                         is_forced: false,
                     });

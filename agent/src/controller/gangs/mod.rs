@@ -21,7 +21,7 @@ use self::gang::Step;
 use self::registry::{Registry, Request, sight};
 use crate::cluster::events::EventQueue;
 use crate::cluster::fleet::Fleet;
-use crate::cluster::{Change, ClusterError, Edit, Owner};
+use crate::cluster::{Change, ClusterError, Edit, Owner, withdrawal};
 use crate::kubelet::flags::check_pair;
 use crate::retry::Outage;
 
@@ -130,7 +130,7 @@ impl Keeper<'_> {
                             Owner {
                                 events: self.events,
                                 pod: &request.pod(),
-                                cause: &order.cause(),
+                                cause: &order.cause(&request.member.uid),
                             }
                             .blocked(&error);
                         }
@@ -156,20 +156,21 @@ impl Keeper<'_> {
             (Step::Evict(order), _) => Owner {
                 events,
                 pod,
-                cause: &order.cause(),
+                cause: &order.cause(&request.member.uid),
             }
             .evicted(member.grace_seconds, now),
             (Step::Order(order), Some(Edit::Set((reason, time)))) if !order.stop => Owner {
                 events,
                 pod,
-                cause: &order.cause(),
+                cause: &order.cause(&request.member.uid),
             }
             .told(&reason, time),
             (Step::Withdraw, _) => {
+                events.push(withdrawal(pod, &member.version));
                 tracing::info!(
                     step = "withdrawn",
                     pod = pod.to_string(),
-                    "took back what {pod} was told; its gang stays"
+                    "took back what {pod} was told"
                 )
             }
             _ => {}

@@ -67,7 +67,7 @@ async fn a_gang_is_told_together_and_a_peers_node_keeps_the_order_alone() -> Res
         bench
             .wait_pod_event("peer", "DrainNotice")
             .await?
-            .contains("manual of first on going")
+            .contains("manual on going, which hit first")
     );
     drain.kill().await?;
     going.run(&["uncordon"]).await?.stdout_if_ok()?;
@@ -75,6 +75,7 @@ async fn a_gang_is_told_together_and_a_peers_node_keeps_the_order_alone() -> Res
         healthy
             .wait_pod(name, "to be as it was", is_untouched)
             .await?;
+        bench.wait_pod_event(name, "NoticeWithdrawn").await?;
     }
 
     let _daemon = going.start(&["watch"])?;
@@ -136,13 +137,13 @@ async fn anyones_eviction_stops_a_gang_and_nothing_else() -> Result<()> {
         bench
             .wait_pod_event("peer", "DrainEviction")
             .await?
-            .contains("of first on node")
+            .contains("on node, which hit first")
     );
     assert!(
         bench
             .wait_pod_event("protected", "EvictionBlocked")
             .await?
-            .contains("disruption budget")
+            .contains("disruption budget protected")
     );
 
     drop(replicas);

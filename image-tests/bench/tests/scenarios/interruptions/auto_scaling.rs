@@ -118,12 +118,20 @@ async fn a_warming_instance_joins_only_in_service_and_drains_on_its_way_back() -
     completed.push("launch CONTINUE Pending:Wait");
     group.wait_completed(&completed).await?;
     node.run_pod("first").await?;
+    bench
+        .create_pod(bench::shell_pod(
+            "working",
+            "trap exit TERM; sleep 999 & wait",
+        ))
+        .await?;
+    bench.wait_pod_running("working").await?;
 
     group.set("Warmed:Pending:Wait");
     node.metadata.set(TARGET, "Warmed:Running");
     completed.push("leave CONTINUE Warmed:Pending:Wait");
     group.wait_completed(&completed).await?;
-    assert!(bench.pods().get_opt("first").await?.is_none());
+    assert!(bench.pods().get_opt("working").await?.is_none());
+    assert_eq!(bench.pod_phase("first").await?, "Succeeded");
 
     group.set("Pending:Wait");
     node.metadata.set(TARGET, "InService");

@@ -5,9 +5,10 @@ mod cluster;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bench::Node;
+use bench::{Node, repository, run, tool_set};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use tokio::process::Command;
 
 use self::cluster::{Cluster, STEPS};
 
@@ -166,6 +167,35 @@ async fn torchrun_loses_no_step_to_a_spot_notice() -> Result<()> {
             .wait_entry(&["STEP=signal", "SIGNAL=SIGTERM"])
             .await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn only_whole_checkpoints_count_and_a_step_may_be_published_twice() -> Result<()> {
+    let script = "
+import sys, torch.distributed as dist, gang_stop
+dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)
+saved = gang_stop.Checkpoints(sys.argv[1])
+for step, name in [(1, 'a'), (9, 'a'), (10, 'a'), (10, 'b')]:
+    (saved.draft(step) / name).touch()
+    saved.publish(step)
+(saved.draft(11) / 'half').touch()
+print(saved.step(), *sorted(path.relative_to(saved.root) for path in saved.root.glob('step-*/*')))";
+    let (folder, mut python) = (
+        tempfile::tempdir()?,
+        Command::new(tool_set("training").await?.join("bin/python")),
+    );
+    python
+        .args(["-B", "-c", script])
+        .arg(folder.path())
+        .current_dir(repository().join("docs/examples"));
+    let printed = run(python.env("GLOO_SOCKET_IFNAME", "lo"), b"")
+        .await?
+        .stdout_if_ok()?;
+    assert!(
+        printed.ends_with("\n10 step-0000000009/a step-0000000010/a step-0000000010/b\n"),
+        "{printed}"
+    );
     Ok(())
 }
 
