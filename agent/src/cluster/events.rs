@@ -9,7 +9,7 @@ use kube::core::Request;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::condition::shorten;
 use super::server::HttpRequest;
@@ -24,6 +24,9 @@ const QUEUE_LIMIT: usize = 256;
 const POD_QUEUE_LIMIT: usize = 4096;
 /// An Event that could not be raised for this long is no news any more.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
+/// Pods' Events wait until they stop coming, so that they do not slow the evictions that they report.
+const LULL: Duration = Duration::from_millis(200);
+const LONGEST_BURST: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventReason {
@@ -245,6 +248,12 @@ impl EventQueue {
             .ok()
             .and_then(gravest)
         {
+            let is_fresh = |last: &Event| last.queued.elapsed() < LULL;
+            let is_burst = self.0.borrow().last().is_some_and(is_fresh);
+            if event.pod.is_some() && is_burst && event.queued.elapsed() < LONGEST_BURST {
+                sleep(LULL).await;
+                continue;
+            }
             match raise(&event).await {
                 Ok(()) => retrier.succeeded(),
                 Err(error) if error.code() == Some(409) => retrier.succeeded(),

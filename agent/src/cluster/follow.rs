@@ -26,6 +26,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(120);
 const LIST_LIMIT: u64 = 4 << 30;
 
 pub enum Change<T> {
+    /// No watch is running, and the next change will be a whole list.
+    Listing,
     /// A list that was asked for at this time has come. It is `None` if the watch is ahead of it.
     Listed(Instant, Option<Vec<T>>),
     Applied(T),
@@ -132,6 +134,7 @@ pub(super) async fn until_failure<T: Object, K>(
     let version = RefCell::new(String::new());
     let timed_list =
         async || Ok::<_, ClusterError>((Instant::now(), list(server, selector, &keep).await?));
+    seen(Change::Listing);
     let mut listed = timed_list().await;
     loop {
         let (asked, list) = match listed {
@@ -166,6 +169,7 @@ pub(super) async fn until_failure<T: Object, K>(
         {
             tracing::debug!("a watch has expired; listing again");
             version.take();
+            seen(Change::Listing);
             listed = timed_list().await;
         }
     }

@@ -164,7 +164,7 @@ impl Cluster for OwnNode {
             &Notify::new(),
             |change| {
                 let new = match change {
-                    Change::Listed(_, None) => return,
+                    Change::Listing | Change::Listed(_, None) => return,
                     Change::Listed(_, Some(mut nodes)) => nodes.pop(),
                     Change::Applied(node) => Some(node),
                     Change::Deleted(_) => None,
@@ -182,6 +182,7 @@ impl Cluster for OwnNode {
             relist,
             |change: Change<Pod>| {
                 pods.send_if_modified(|pods| match change {
+                    Change::Listing => false,
                     Change::Listed(asked, list) => {
                         if let Some(list) = list {
                             pods.by_uid.clear();

@@ -39,7 +39,7 @@ pub struct Run<R> {
     pub handlers: Handlers,
     /// The Node's name, once it is known.
     pub node: Option<String>,
-    progress: HashMap<String, (Role, Progress)>,
+    progress: HashMap<String, (Role, Box<Progress>)>,
     files: PodFiles,
     outage: Outage,
 }
@@ -218,7 +218,8 @@ impl<C: Cluster> Drainer<'_, C> {
         } in entries
         {
             let known = run.progress.entry(pod.uid.clone());
-            let (earlier, progress) = known.or_insert_with(|| (Role::Leaving, greet(pod, now)));
+            let (earlier, progress) =
+                known.or_insert_with(|| (Role::Leaving, greet(pod, now).into()));
             (progress.has_returned, progress.is_silent) = (role == Role::Returned, is_silent);
             match (std::mem::replace(earlier, role) != role, role) {
                 (true, Role::Stuck) => requests::report_stuck(self.events, pod),

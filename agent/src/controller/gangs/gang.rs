@@ -206,7 +206,8 @@ impl Gang {
     /// Adds a member from a list. [`Self::settle`] follows the last.
     pub fn seat(&mut self, member: Member, carried: &mut Carried) {
         let progress = carried.remove(&member.uid);
-        self.0.reserve_exact(usize::from(self.0.is_empty()));
+        // Small gangs may be many.
+        self.0.reserve_exact(usize::from(self.0.len() < 16));
         self.0.push(Seat { member, progress });
     }
 

@@ -55,6 +55,7 @@ pub struct Registry {
 impl Registry {
     pub fn take_in(&mut self, change: Change<Sighting>, now: Timestamp) {
         match change {
+            Change::Listing => self.forget_idle(),
             Change::Listed(_, None) => {}
             Change::Listed(_, Some(pods)) => self.replace(pods, now),
             Change::Applied(pod) => self.observe(pod, now),
@@ -64,6 +65,14 @@ impl Registry {
                 self.observe((None, pod.1), now);
             }
         }
+    }
+
+    /// Makes room for a list, which will bring them back.
+    fn forget_idle(&mut self) {
+        self.gangs.retain(|name, _| self.busy.contains(name));
+        self.homes.retain(|_, name| self.busy.contains(name));
+        self.gangs.shrink_to_fit();
+        self.homes.shrink_to_fit();
     }
 
     fn replace(&mut self, pods: Vec<Sighting>, now: Timestamp) {

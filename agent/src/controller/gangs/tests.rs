@@ -141,6 +141,7 @@ impl World {
         let pods = self.pods.values().map(|pod| sight(OWN_LABEL, pod.clone()));
         let replica = &mut self.replicas[replica];
         replica.behind.clear();
+        replica.registry.take_in(Change::Listing, self.now);
         replica.registry.take_in(
             Change::Listed(Instant::now(), Some(pods.collect())),
             self.now,
