@@ -19,6 +19,7 @@ pub async fn run(
     node_wait: Duration,
 ) -> Result<()> {
     let stop = notify::stop_request()?;
+    pages::release_startup_pages();
     pages::share_one_heap();
     let fleet = Fleet::connect().await?;
     // The relay alone would exit for a wrong queue or policy. The gangs need neither.

@@ -12,8 +12,8 @@ use crate::cluster::{Change, ClusterError, LabelledPod, PodId};
 /// `namespace/value`. Neither can have a slash.
 type GangName = Rc<str>;
 
-/// A pod, with its gang if it has one.
-pub type Sighting = (Option<GangName>, Member);
+/// A pod, with its gang if it has one. Boxed, so that a list gives its memory back as it is taken in.
+pub type Sighting = (Option<GangName>, Box<Member>);
 
 pub fn sight(label: &str, pod: LabelledPod) -> Sighting {
     // An eviction would only bring a DaemonSet's pod back.
@@ -22,7 +22,7 @@ pub fn sight(label: &str, pod: LabelledPod) -> Sighting {
         .get(label)
         .filter(|value| !value.is_empty() && !pod.pod.stays);
     let name = value.map(|value| format!("{}/{value}", pod.pod.namespace).into());
-    (name, pod.into())
+    (name, Box::new(pod.into()))
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +81,7 @@ impl Registry {
         self.homes.reserve(pods.len());
         for (name, member) in pods {
             if let Some(name) = name {
-                self.house(name, &member).seat(member, &mut carried);
+                self.house(name, &member).seat(*member, &mut carried);
             }
         }
         for (name, gang) in &mut self.gangs {
@@ -107,14 +107,14 @@ impl Registry {
             if name.is_none() && member.life == Life::Alive && member.order().is_some() {
                 self.farewells.push(Request {
                     gang: home.clone(),
-                    member: member.clone(),
+                    member: *member.clone(),
                     step: Step::Withdraw,
                 });
             }
             self.remove(&member.uid);
         }
         if let Some(name) = name {
-            self.house(name.clone(), &member).observe(member, now);
+            self.house(name.clone(), &member).observe(*member, now);
             self.busy.insert(name);
         }
     }
