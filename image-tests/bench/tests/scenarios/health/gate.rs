@@ -269,6 +269,9 @@ async fn settings_keep_a_failed_node_out_or_let_it_in_and_a_reboot_is_gated_too(
     node.wait_unit("kubelet", "inactive").await?;
     assert!(bench.nodes().get_opt(node.name()).await?.is_none());
 
+    // The run unit follows cloud-init, and its start of the daemon would cancel a stop.
+    node.exec(&["systemctl", "is-system-running", "--wait"])
+        .await?;
     node.write(policy, "[health]\non_failure = 'join'").await?;
     node.sh("systemctl stop gpu-node-agent-watch; systemctl restart gpu-node-agent-run")
         .await?;
