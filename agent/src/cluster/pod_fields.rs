@@ -255,11 +255,8 @@ impl Object for Pod {
         let is_persistent = |it: &&Volume| it.persistent_volume_claim.or(it.ephemeral).is_some();
         let deleted_by = metadata.deletion_timestamp.as_deref().map(time);
         let deletion = deleted_by.zip(metadata.deletion_grace_period_seconds);
-        let exits = status
-            .container_statuses
-            .iter()
-            .map(ContainerStatus::last_exit);
         let statuses = || status.container_statuses.iter();
+        let exits = statuses().map(ContainerStatus::last_exit);
         let mut conditions = status.conditions.into_iter();
         let disruption = conditions.find(|it| it.r#type == DISRUPTION && it.status == "True");
         let order = annotations.gang_order.as_deref();

@@ -43,43 +43,29 @@ impl<C: Cluster> Drainer<'_, C> {
             }),
             ..PodUpdate::default()
         };
+        let telling = |reason: &str, time| PodUpdate {
+            told: Edit::Set((reason.into(), time)),
+            ..PodUpdate::default()
+        };
         match *request {
             Request::Tell(Word::Notice(ref reason, time)) => {
-                let told = Edit::Set((reason.clone(), time));
-                cluster
-                    .update(
-                        pod,
-                        &PodUpdate {
-                            told,
-                            ..marking(false)
-                        },
-                    )
-                    .await?;
+                let notice = PodUpdate {
+                    mark: marking(false).mark,
+                    ..telling(reason, time)
+                };
+                cluster.update(pod, &notice).await?;
                 owner.told(reason, time);
             }
             Request::Tell(Word::Correction(ref reason, time)) => {
-                let told = Edit::Set((reason.clone(), time));
-                cluster
-                    .update(
-                        pod,
-                        &PodUpdate {
-                            told,
-                            ..PodUpdate::default()
-                        },
-                    )
-                    .await?;
+                cluster.update(pod, &telling(reason, time)).await?
             }
             Request::Tell(Word::RenewMark) => cluster.update(pod, &marking(false)).await?,
             Request::Tell(Word::Refresh) => {
-                cluster
-                    .update(
-                        pod,
-                        &PodUpdate {
-                            refresh: Some(now),
-                            ..PodUpdate::default()
-                        },
-                    )
-                    .await?
+                let refresh = PodUpdate {
+                    refresh: Some(now),
+                    ..PodUpdate::default()
+                };
+                cluster.update(pod, &refresh).await?
             }
             Request::Tell(Word::TakeBack) => cluster.take_back(pod).await?,
             Request::Evict { grace } => {

@@ -268,11 +268,16 @@ impl<C: Cluster> Drainer<'_, C> {
         }
         let before = run.signaller.sent.clone();
         for (pod, step) in run.signaller.take(order, pods, steps) {
-            match (step, entries.iter().find(|it| it.pod.uid == pod.uid)) {
-                (Local::Warn(_) | Local::WarnOnce(_), _) => {
+            match step {
+                Local::Warn(_) | Local::WarnOnce(_) => {
                     handlers::check_at_signal(&run.signaller.containers, pod, self.events)
                 }
-                (Local::Terminate, Some(Entry { schedule, .. })) => {
+                Local::Terminate => {
+                    let Some(Entry { schedule, .. }) =
+                        entries.iter().find(|it| it.pod.uid == pod.uid)
+                    else {
+                        continue;
+                    };
                     let cause = &requests::cause(pod, schedule, run.node.as_deref());
                     let owner = Owner {
                         events: self.events,
@@ -281,7 +286,7 @@ impl<C: Cluster> Drainer<'_, C> {
                     };
                     owner.stopping("Sent SIGTERM by its node", schedule.grace(now), now);
                 }
-                _ => {}
+                Local::Kill => {}
             }
         }
         if self.resumable && run.signaller.sent != before {

@@ -119,18 +119,23 @@ impl Member {
         (!self.order().is_some_and(is_ordered)).then_some(told)
     }
 
-    /// The order that passes its own notice on to the others.
-    pub fn warning(&self, now: Timestamp) -> Option<GangOrder> {
-        let (reason, deadline) = self.own_notice()?;
-        Some(GangOrder {
+    /// An order that has this member as its source.
+    fn give_order(&self, reason: &str, deadline: Option<Timestamp>, now: Timestamp) -> GangOrder {
+        GangOrder {
             source: self.name.to_string(),
             source_uid: self.uid.to_string(),
             node: self.node.to_string(),
-            reason: reason.clone(),
-            deadline: Some(*deadline),
+            reason: reason.into(),
+            deadline,
             since: whole_second(now),
             stop: false,
-        })
+        }
+    }
+
+    /// The order that passes its own notice on to the others.
+    pub fn warning(&self, now: Timestamp) -> Option<GangOrder> {
+        let (reason, deadline) = self.own_notice()?;
+        Some(self.give_order(reason, Some(*deadline), now))
     }
 
     /// The order that its stop gives the others. Its time is the earliest at which
@@ -142,15 +147,7 @@ impl Member {
             .into_iter()
             .flatten();
         let since = whole_second(times.fold(now, Timestamp::min));
-        let untold = || GangOrder {
-            source: self.name.to_string(),
-            source_uid: self.uid.to_string(),
-            node: self.node.to_string(),
-            reason: disruption.reason.clone(),
-            deadline: None,
-            since,
-            stop: true,
-        };
+        let untold = || self.give_order(&disruption.reason, None, now);
         let warning = self.warning(now).or_else(|| self.order().cloned());
         Some(GangOrder {
             since,
