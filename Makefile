@@ -66,7 +66,7 @@ rust:
 	@command -v cc >/dev/null || { echo "cc is missing: install a C compiler (apt-get install build-essential)" >&2; exit 1; }
 	@if [ "$$(cat "$(CARGO_TARGET_DIR)/checkout" 2>/dev/null)" != "$(CURDIR)" ]; then \
 		for profile in dev release; do \
-			cargo clean --quiet --locked --profile $$profile -p gpu-node-agent -p bench -p stand-ins -p nvml-stand-in; \
+			cargo clean --quiet --locked --profile $$profile -p gpu-node-agent -p bench -p stand-ins -p nvml-stand-in -p cuda-stand-in; \
 		done; \
 		mkdir -p "$(CARGO_TARGET_DIR)"; echo "$(CURDIR)" >"$(CARGO_TARGET_DIR)/checkout"; \
 	fi

@@ -128,6 +128,7 @@ fn lower_key(key: &str, ours: &mut Settings, wish: &Settings) -> bool {
         "health.action" => lower(&mut health.action, wish.health.action),
         "health.on_failure" => lower(&mut health.on_failure, wish.health.on_failure),
         "health.repair" => lower(&mut health.repair, wish.health.repair),
+        "health.prove" => lower(&mut health.prove, wish.health.prove),
         "health.ignore" => {
             let more = wish
                 .health

@@ -23,6 +23,8 @@ pub struct Health {
     /// Unset, they are followed unless that could get in the way of a MIG change.
     pub nvml_events: Option<bool>,
     pub repair: bool,
+    /// Whether the gate makes each GPU compute.
+    pub prove: bool,
     pub xids: BTreeMap<Code, XidClass>,
     pub sxids: BTreeMap<Code, XidClass>,
     /// The codes in those two whose class is only a ceiling, and whether each is a switch's.
@@ -42,6 +44,7 @@ impl Default for Health {
             ignore: Vec::new(),
             nvml_events: None,
             repair: false,
+            prove: true,
             xids: BTreeMap::new(),
             sxids: BTreeMap::new(),
             ceilings: BTreeSet::new(),
