@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
 use super::{DrainReason, Order};
 use crate::host::Root;
@@ -12,6 +13,13 @@ use crate::retry::Outage;
 
 /// Alone in its folder, so that mounting the folder gives away nothing else.
 const PATH: &str = "/run/gpu-node-agent/notice/notice.json";
+
+#[derive(Serialize)]
+struct Content {
+    deadline: Option<String>,
+    pods: BTreeMap<String, String>,
+    reason: String,
+}
 
 pub struct NoticeFile {
     root: Root,
@@ -31,12 +39,12 @@ impl NoticeFile {
     /// `stops` gives each pod's `namespace/name` and the time at which it will be stopped.
     pub fn write(&mut self, order: &Order, stops: impl Iterator<Item = (String, Timestamp)>) {
         let text = |time: Timestamp| format!("{time:.0}");
-        let content = json!({
-            "reason": order.reason.to_string(),
-            "deadline": order.deadline.map(|deadline| text(deadline.at)),
-            "pods": stops.map(|(pod, time)| (pod, text(time))).collect::<BTreeMap<_, _>>(),
-        });
-        let content = format!("{content:#}\n");
+        let content = Content {
+            deadline: order.deadline.map(|deadline| text(deadline.at)),
+            pods: stops.map(|(pod, time)| (pod, text(time))).collect(),
+            reason: order.reason.to_string(),
+        };
+        let content = serde_json::to_string_pretty(&content).unwrap_or_default() + "\n";
         if content != self.written {
             match self.root.write_unsynced(PATH, &content, 0o644) {
                 Ok(()) => self.written = content,

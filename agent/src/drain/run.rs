@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::local::Signaller;
 use super::roster::Stopped;
@@ -24,6 +24,10 @@ const IN_FLIGHT_LIMIT: usize = 16;
 /// While no answer comes for a second, as behind a dead webhook, more may join them.
 const STALLED_LIMIT: usize = 64;
 const STALL: Duration = Duration::from_secs(1);
+/// A round looks at every pod. Among many, answers and changes are gathered for this long at
+/// most, so that one round serves several.
+const GATHERING: Duration = Duration::from_millis(50);
+const SHORTEST_REST: Duration = Duration::from_millis(2);
 const IDLE: Duration = Duration::from_secs(3600);
 
 pub struct Drainer<'a, C> {
@@ -125,6 +129,7 @@ impl<C: Cluster> Drainer<'_, C> {
                 true => IN_FLIGHT_LIMIT,
                 false => STALLED_LIMIT.min(in_flight.len() + IN_FLIGHT_LIMIT),
             };
+            let began = Instant::now();
             let room = limit.saturating_sub(in_flight.len());
             let (due, pause) = match &mut drain {
                 Some((evacuation, goals)) => {
@@ -167,6 +172,14 @@ impl<C: Cluster> Drainer<'_, C> {
                     (pod, schedule, request, result, node.ok())
                 });
             }
+            let is_backlogged = in_flight.len() >= limit;
+            let rest = GATHERING.min(began.elapsed() * 4);
+            let new_pods = async {
+                if rest > SHORTEST_REST {
+                    sleep(rest).await;
+                }
+                pods.changed().await
+            };
             let new_goal = async {
                 match &mut drain {
                     Some((_, goals)) => goals.changed().await,
@@ -176,13 +189,18 @@ impl<C: Cluster> Drainer<'_, C> {
             let mut answer = tokio::select! {
                 Some(answer) = in_flight.next() => Some(answer),
                 Ok(()) = new_goal => None,
-                Ok(()) = pods.changed() => None,
+                Ok(()) = new_pods, if !is_backlogged => None,
                 () = sleep(pause) => None,
             };
+            let gathered = Instant::now() + GATHERING;
             while let Some((pod, schedule, request, result, node)) = answer {
                 run.node = node.or(run.node.take());
                 self.record(run, &pod, &schedule, &request, &result);
-                answer = in_flight.next().now_or_never().flatten();
+                answer = match is_backlogged && in_flight.len() > limit / 2 {
+                    true => timeout_at(gathered, in_flight.next()).await.ok(),
+                    false => in_flight.next().now_or_never(),
+                }
+                .flatten();
             }
         }
     }

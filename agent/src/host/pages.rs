@@ -24,11 +24,13 @@ pub fn release_startup_pages() {
 }
 
 /// Has all threads allocate from one heap. Ours are short-lived and seldom at work together,
-/// and each would otherwise keep the most that it ever needed.
+/// and each would otherwise keep the most that it ever needed. Large buffers, such as a list
+/// of pods, stay out of it, so that each goes back to the kernel when it is freed.
 pub fn share_one_heap() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: this only sets one of the allocator's limits.
+    // SAFETY: this only sets the allocator's limits.
     unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1)
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10);
     };
 }
