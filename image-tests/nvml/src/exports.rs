@@ -16,8 +16,11 @@ use nvml_wrapper_sys::bindings::*;
 use crate::code::*;
 use crate::{Gpu, Machine, SCENARIO_VARIABLE};
 
-/// A device handle: the GPU's index in the scenario, plus one.
+/// A device handle: the GPU's index in the scenario, plus one. That of a MIG instance has the
+/// instance's index, plus one, above [`MIG_SHIFT`].
 type Handle = usize;
+const MIG_SHIFT: u32 = 16;
+const MIG_SLOTS: u32 = 7;
 type Answer = Result<(), nvmlReturn_t>;
 
 static EVENTS_DELIVERED: AtomicUsize = AtomicUsize::new(0);
@@ -45,12 +48,22 @@ fn call(function: &str, answer: impl FnOnce(&Machine) -> Answer) -> nvmlReturn_t
 }
 
 fn on_gpu(function: &str, handle: Handle, answer: impl FnOnce(&Gpu) -> Answer) -> nvmlReturn_t {
+    on_gpu_or_instance(function, handle, |gpu, instance| match instance {
+        None => answer(gpu),
+        Some(_) => Err(INVALID_ARGUMENT),
+    })
+}
+
+fn on_gpu_or_instance(
+    function: &str,
+    handle: Handle,
+    answer: impl FnOnce(&Gpu, Option<usize>) -> Answer,
+) -> nvmlReturn_t {
     call(function, |machine| {
-        let gpu = machine
-            .gpus
-            .get(handle.wrapping_sub(1))
-            .ok_or(GPU_IS_LOST)?;
-        gpu.error.map_or_else(|| answer(gpu), Err)
+        let index = (handle % (1 << MIG_SHIFT)).wrapping_sub(1);
+        let gpu = machine.gpus.get(index).ok_or(GPU_IS_LOST)?;
+        let error = gpu.error.or(gpu.failing.get(function).copied());
+        error.map_or_else(|| answer(gpu, (handle >> MIG_SHIFT).checked_sub(1)), Err)
     })
 }
 
@@ -154,10 +167,81 @@ extern "C" fn nvmlDeviceGetName(device: Handle, buffer: *mut c_char, length: u32
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetUUID(device: Handle, buffer: *mut c_char, length: u32) -> nvmlReturn_t {
-    let uuid = format!("GPU-00000000-0000-4000-8000-{device:012x}");
-    on_gpu("nvmlDeviceGetUUID", device, |_| {
+    on_gpu_or_instance("nvmlDeviceGetUUID", device, |gpu, instance| {
+        let uuid = instance.map_or_else(|| gpu.uuid(), |index| gpu.mig_uuid(index));
         put_text(buffer, length, &uuid)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetSerial(
+    device: Handle,
+    buffer: *mut c_char,
+    length: u32,
+) -> nvmlReturn_t {
+    on_gpu("nvmlDeviceGetSerial", device, |gpu| {
+        put_text(buffer, length, &gpu.serial())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMaxMigDeviceCount(device: Handle, count: &mut u32) -> nvmlReturn_t {
+    on_gpu("nvmlDeviceGetMaxMigDeviceCount", device, |gpu| {
+        put(count, Some(gpu.mig.map_or(0, |_| MIG_SLOTS)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(
+    device: Handle,
+    index: u32,
+    instance: &mut Handle,
+) -> nvmlReturn_t {
+    on_gpu(
+        "nvmlDeviceGetMigDeviceHandleByIndex",
+        device,
+        |gpu| match gpu.mig {
+            None => Err(NOT_SUPPORTED),
+            Some(_) if index >= MIG_SLOTS => Err(INVALID_ARGUMENT),
+            Some(true) if (index as usize) < gpu.mig_instances.len() => {
+                put(instance, Some(device | (index as usize + 1) << MIG_SHIFT))
+            }
+            Some(_) => Err(nvmlReturn_enum_NVML_ERROR_NOT_FOUND),
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    device: Handle,
+    count: &mut u32,
+    list: *mut nvmlProcessInfo_t,
+) -> nvmlReturn_t {
+    let function = "nvmlDeviceGetComputeRunningProcesses_v3";
+    on_gpu_or_instance(function, device, |gpu, instance| {
+        let running = match instance {
+            Some(index) => *gpu.mig_instances.get(index).ok_or(INVALID_ARGUMENT)?,
+            None => gpu.processes + gpu.mig_instances.iter().sum::<u32>(),
+        };
+        if std::mem::replace(count, running) < running {
+            return Err(INSUFFICIENT_SIZE);
+        }
+        for index in 0..running {
+            // SAFETY: the caller's list has room for at least `running` entries.
+            unsafe { (*list.add(index as usize)).pid = 1000 + index };
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+    device: Handle,
+    count: &mut u32,
+    _list: *mut nvmlProcessInfo_t,
+) -> nvmlReturn_t {
+    let function = "nvmlDeviceGetGraphicsRunningProcesses_v3";
+    on_gpu_or_instance(function, device, |_, _| put(count, Some(0)))
 }
 
 #[unsafe(no_mangle)]

@@ -57,6 +57,12 @@ pub struct Gpu {
     pub recovery_action: Option<u32>,
     pub clock_event_reasons: u64,
     pub mig: Option<bool>,
+    /// How many processes each MIG instance has. NVML shows them only while `mig` is on.
+    pub mig_instances: Vec<u32>,
+    /// How many compute processes have the whole GPU.
+    pub processes: u32,
+    /// What single functions return on this GPU and its instances, by their name.
+    pub failing: BTreeMap<String, u32>,
     /// Whether each NVLink is up.
     pub links: Vec<bool>,
     pub fabric: Option<Fabric>,
@@ -219,6 +225,34 @@ impl Machine {
 }
 
 impl Gpu {
+    /// It follows from the PCI address, so it holds when another GPU is taken away.
+    pub fn uuid(&self) -> String {
+        self.identifier("GPU", 0)
+    }
+
+    pub fn mig_uuid(&self, index: usize) -> String {
+        self.identifier("MIG", index + 1)
+    }
+
+    pub fn serial(&self) -> String {
+        format!("16500{:08}", self.number())
+    }
+
+    fn identifier(&self, kind: &str, part: usize) -> String {
+        format!(
+            "{kind}-00000000-{part:04x}-4000-8000-{:012x}",
+            self.number()
+        )
+    }
+
+    /// 1 for the first GPU of a preset.
+    fn number(&self) -> u64 {
+        let mut parts = self.address.split([':', '.']);
+        let mut part = || u64::from_str_radix(parts.next().unwrap_or(""), 16).unwrap_or(0);
+        let (domain, bus, device) = (part(), part(), part());
+        domain << 16 | device << 8 | bus.wrapping_sub(0x0f) & 0xff
+    }
+
     fn remapping(name: &str, pci_id: u16, memory_mib: u64) -> Self {
         Self {
             name: name.into(),

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use nvml_stand_in::{Machine, code};
+use serde_json::{Value, json};
 use stand_ins::Instance;
 
-use super::{LIBRARY, Report, check, check_command, configure, node, tool};
+use super::{LIBRARY, Report, agent, check, check_command, configure, node, tool};
 use crate::node::{Node, eventually};
 
 const ONE_GPU: &str = "g4dn.xlarge";
@@ -131,4 +132,43 @@ fn an_instance_without_gpus_needs_no_nvml() {
             .env("AWS_EC2_METADATA_DISABLED", "true"),
     )
     .is("healthy");
+}
+
+/// What the child reports of each GPU.
+fn sampled(node: &Node) -> Vec<Value> {
+    let lines = tool(agent(node).args(["nvml-child", "sample"]));
+    let done = lines.lines().find(|line| line.starts_with("{\"Done\""));
+    let done: Value = serde_json::from_str(done.unwrap()).unwrap();
+    done["Done"]["Ok"]["gpus"].as_array().unwrap().clone()
+}
+
+#[test]
+fn processes_instances_and_serials_are_read_and_never_judged() {
+    let mut machine = Machine::a100();
+    machine.gpus[0].processes = 2;
+    machine.gpus[1].processes = 500;
+    (machine.gpus[2].mig, machine.gpus[2].mig_instances) = (Some(true), vec![0, 3]);
+    for (index, error) in [(3, code::NO_PERMISSION), (4, code::UNKNOWN)] {
+        let gpu = &mut machine.gpus[index];
+        (gpu.mig, gpu.mig_instances) = (Some(true), vec![1]);
+        for function in [
+            "nvmlDeviceGetSerial",
+            "nvmlDeviceGetComputeRunningProcesses_v3",
+            "nvmlDeviceGetMigDeviceHandleByIndex",
+        ] {
+            gpu.failing.insert(function.into(), error);
+        }
+    }
+    let node = super::node_with("p4d.24xlarge", &machine);
+    check(&node).is("healthy");
+    let gpus = sampled(&node);
+    let processes: Value = gpus.iter().map(|gpu| gpu["processes"].clone()).collect();
+    assert_eq!(processes, json!([2, 500, 3, null, null, 0, 0, 0]));
+    let uuid = |index| machine.gpus[2].mig_uuid(index);
+    assert_eq!(
+        gpus[2]["mig_instances"],
+        json!([{"uuid": uuid(0), "processes": 0}, {"uuid": uuid(1), "processes": 3}])
+    );
+    assert_eq!(gpus[0]["serial"], machine.gpus[0].serial());
+    assert_eq!(gpus[4]["serial"], Value::Null);
 }

@@ -12,7 +12,8 @@ use regex_lite::Regex;
 use super::{LIBRARY, Report, check_command, node, tool};
 
 /// The code that uses the raw bindings.
-const SOURCES: [&str; 3] = [
+const SOURCES: [&str; 4] = [
+    include_str!("../../../src/host/devices/nvml/usage.rs"),
     include_str!("../../../src/host/devices/nvml/calls.rs"),
     include_str!("../../../src/health/gpu/device.rs"),
     include_str!("../../../src/health/gpu/fabric.rs"),
@@ -71,6 +72,7 @@ fn structs_and_constants_match_the_real_header() {
     }
     layout! {
         nvmlMemory_t: total;
+        nvmlProcessInfo_t: pid;
         nvmlFieldValue_t: fieldId valueType nvmlReturn value;
         nvmlEventData_t: device eventType eventData;
         nvmlGpuFabricInfo_t: status state;

@@ -13,6 +13,7 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{self as sys, NvmlLib, field_id};
 
 use super::sample::{CallError, ErrorKind, Fabric, Gpu, NoSample, Sample, XidEvent};
+use super::usage;
 
 /// Far above any real machine. It bounds the work that a garbled count causes.
 const MAX_GPUS: u32 = 64;
@@ -215,15 +216,23 @@ fn read_gpu(nvml: &Nvml, index: u32) -> Gpu {
     };
     let remap = answers.optional("remapped rows", remapped_rows(device));
     let uncorrected = device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
+    let mig = answers
+        .optional("its MIG mode", device.mig_mode())
+        .map(|mode| mode.current == sys::NVML_DEVICE_MIG_ENABLE);
     Gpu {
         index,
         name: answers.optional("its name", device.name()),
         uuid: answers.optional("its UUID", device.uuid()),
         slot: answers.optional("its PCI address", slot(device)),
         memory_bytes: answers.optional("its memory size", memory_bytes(device)),
-        mig: answers
-            .optional("its MIG mode", device.mig_mode())
-            .map(|mode| mode.current == sys::NVML_DEVICE_MIG_ENABLE),
+        mig,
+        // These three say nothing of health, so their errors are dropped.
+        serial: device.serial().ok().filter(|serial| !serial.is_empty()),
+        processes: usage::processes(device),
+        mig_instances: match mig {
+            Some(true) => usage::mig_instances(device),
+            _ => Vec::new(),
+        },
         uncorrected_ecc: answers.optional("ECC errors", uncorrected),
         sram_threshold_exceeded: answers.optional("SRAM errors", sram_threshold_exceeded(device)),
         retired_pages: answers.optional("retired pages", retired_pages(device)),

@@ -5,6 +5,7 @@
 mod calls;
 mod child;
 mod sample;
+mod usage;
 
 use std::fs::File;
 use std::io;
@@ -17,7 +18,7 @@ use tokio::time::timeout;
 
 pub use child::serve;
 use sample::Message;
-pub use sample::{ErrorKind, Gpu, NoSample, Sample, XidEvent};
+pub use sample::{ErrorKind, Gpu, MigInstance, NoSample, Sample, XidEvent};
 
 use crate::host::Root;
 use crate::host::state::RUNTIME_FOLDER;

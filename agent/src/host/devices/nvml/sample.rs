@@ -34,11 +34,17 @@ pub struct Gpu {
     pub index: u32,
     pub name: Option<String>,
     pub uuid: Option<String>,
+    /// The number on the board, which AWS support asks for.
+    pub serial: Option<String>,
     /// Domain, bus and device, as the kernel log gives them: `0000:53:00`.
     pub slot: Option<String>,
     pub memory_bytes: Option<u64>,
     /// Whether MIG is on, for a GPU that has it.
     pub mig: Option<bool>,
+    /// Empty unless MIG is on.
+    pub mig_instances: Vec<MigInstance>,
+    /// How many compute or graphics processes have it.
+    pub processes: Option<u32>,
     /// Since the driver was loaded.
     pub uncorrected_ecc: Option<u64>,
     pub sram_threshold_exceeded: Option<bool>,
@@ -53,6 +59,13 @@ pub struct Gpu {
     pub links: Vec<(u32, bool)>,
     pub fabric: Option<Fabric>,
     pub errors: Vec<CallError>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct MigInstance {
+    /// `MIG-…`, as `CUDA_VISIBLE_DEVICES` takes it.
+    pub uuid: String,
+    pub processes: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
