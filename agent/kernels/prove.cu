@@ -64,7 +64,7 @@ extern "C" __global__ void verify(const ulonglong2 *memory, u64 first_word, u64 
     atomicOr(&tally->wrong_bits, bits);
 }
 
-// x * x - 1.9 stays within 2 of zero and is chaotic, so an error in the last bit grows. IEEE 754
+// x * x - 1.9 stays within 2 of zero and is chaotic, so even most errors in the last bit grow. IEEE 754
 // fixes each fused result, and the CPU gets the same bits. Every warp computes the same 32 answers.
 extern "C" __global__ void arithmetic(u32 *answers, u32 *sms, u32 seed, u32 rounds) {
     u32 digest = (threadIdx.x % 32 + 1) * 0x9e3779b1u ^ seed;

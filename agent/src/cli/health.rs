@@ -1,4 +1,4 @@
-//! `check`, `health` and `efa`.
+//! `check`, `prove`, `health` and `efa`.
 
 use std::fmt::Write;
 use std::path::PathBuf;
@@ -11,6 +11,7 @@ use super::Exit;
 use super::output::{self, Format};
 use crate::aws::imds::Imds;
 use crate::efa::{self, Options, Request, Source};
+use crate::health::prove::{self, Figures};
 use crate::health::{self, Expected, Report, control};
 use crate::host::Root;
 use crate::host::devices::nvml;
@@ -27,6 +28,21 @@ pub enum Command {
         #[arg(long, short, value_enum, default_value_t)]
         output: Format,
     },
+    /// Make each idle GPU compute, and check its answers
+    #[command(
+        after_help = "It takes nearly all of each GPU's memory while it runs, so cordon a node that is in service first. \
+                      A failure takes the node out of service until a proof passes or `health clear` is run.\n\n\
+                      Exit codes: 0 passed; 1 failed; 2 invalid settings; 3 could not tell."
+    )]
+    Prove {
+        /// Keep at it for this long, as a burn-in
+        #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, value_parser = clap::value_parser!(u64).range(..=86_400))]
+        seconds: u64,
+
+        /// How to print the report
+        #[arg(long, short, value_enum, default_value_t)]
+        output: Format,
+    },
     /// Pause, resume or clear the daemon's health checks
     #[command(subcommand)]
     Health(Health),
@@ -35,6 +51,12 @@ pub enum Command {
     Efa(Efa),
     #[command(name = nvml::CHILD_COMMAND, hide = true)]
     NvmlChild { job: nvml::Job },
+    #[command(name = prove::CHILD_COMMAND, hide = true)]
+    CudaChild {
+        seconds: u64,
+        #[arg(value_delimiter = ',')]
+        uuids: Vec<String>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -47,7 +69,7 @@ pub enum Health {
     },
     /// End a pause
     Resume,
-    /// Forget this boot's faults, after resetting the GPU by hand
+    /// Forget this boot's faults and a failed proof, after resetting the GPU by hand
     Clear,
 }
 
@@ -115,10 +137,12 @@ impl Install {
 impl Command {
     pub async fn run(self, root: &Root) -> Result<Exit> {
         match self {
-            Self::Check { output } => return check(root, output).await,
+            Self::Check { output } => return examine(root, None, output).await,
+            Self::Prove { seconds, output } => return examine(root, Some(seconds), output).await,
             Self::Health(command) => command.run(root).await?,
             Self::Efa(Efa::Install(install)) => install.run(root).await?,
             Self::NvmlChild { job } => nvml::serve(root, job),
+            Self::CudaChild { seconds, uuids } => prove::serve(seconds, &uuids),
         }
         Ok(Exit::Success)
     }
@@ -147,10 +171,13 @@ impl Health {
     }
 }
 
-async fn check(root: &Root, format: Format) -> Result<Exit> {
+async fn examine(root: &Root, proof_seconds: Option<u64>, format: Format) -> Result<Exit> {
     let settings = Settings::load(root)?;
     let expected = Expected::discover(&Imds::from_env()?).await;
-    let report = health::check(root, &settings, expected).await;
+    let report = match proof_seconds {
+        None => health::check(root, &settings, expected).await,
+        Some(seconds) => health::prove(root, &settings, expected, seconds).await,
+    };
     match format {
         Format::Json => output::print_json(&report)?,
         Format::Text => output::print(&text(&report)?)?,
@@ -172,6 +199,9 @@ fn text(report: &Report) -> Result<String> {
         ]
     });
     let mut text = output::table(["CHECK", "STATUS", "DETAIL"], &rows.collect::<Vec<_>>());
+    if let Some(figures @ [_, ..]) = report.figures.as_deref() {
+        write!(text, "\n{}", figures_table(figures))?;
+    }
     writeln!(text, "\nVerdict: {}", report.verdict.as_str())?;
     let mut advised = Vec::new();
     for check in &report.checks {
@@ -183,4 +213,37 @@ fn text(report: &Report) -> Result<String> {
         }
     }
     Ok(text)
+}
+
+fn figures_table(figures: &[Figures]) -> String {
+    let count = |value: Option<u64>| value.map_or("-".into(), |value| value.to_string());
+    let rate = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.1}"));
+    let rows = figures.iter().map(|it| {
+        [
+            match it.uuid.starts_with("MIG-") {
+                true => format!("{} {:.12}", it.device, it.uuid),
+                false => it.device.clone(),
+            },
+            count(it.sms),
+            count(it.tested_mib),
+            rate(it.memory_gb_per_second),
+            rate(it.fp32_tflops),
+            rate(it.tensor_tflops),
+            rate(it.from_host_gb_per_second),
+            rate(it.to_host_gb_per_second),
+            rate(it.to_peer_gb_per_second),
+        ]
+    });
+    let headings = [
+        "DEVICE",
+        "SMS",
+        "MiB",
+        "MEMORY GB/s",
+        "FP32 TFLOPS",
+        "TENSOR TFLOPS",
+        "IN GB/s",
+        "OUT GB/s",
+        "PEER GB/s",
+    ];
+    output::table(headings, &rows.collect::<Vec<_>>())
 }

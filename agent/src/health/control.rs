@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::memory;
+use super::prove::ProofRecord;
 use crate::host::Root;
 use crate::host::devices::kmsg::KernelLog;
 use crate::host::devices::nvml;
@@ -79,8 +80,9 @@ pub fn resume(root: &Root) -> Result<()> {
     )
 }
 
-/// Forgets the faults seen so far. One that is still there is found again.
+/// Forgets the faults seen so far. One that is still there is found again, unless only a proof finds it.
 pub fn clear(root: &Root) -> Result<()> {
+    ProofRecord::clear(root)?;
     let mut sequence = None;
     if let Ok(mut log) = KernelLog::open(root) {
         log.read(|record| sequence = sequence.max(Some(record.sequence)))?;

@@ -1,4 +1,4 @@
-//! The check that stands between a booting node and its first pod.
+//! The check and the proof that stand between a booting node and its first pod.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::observe::Observer;
+use super::observe::{Observation, Observer};
+use super::prove::{self, Occasion, ProofRecord};
 use super::report::{Check, Class, Status, gravest};
 use super::{Expected, Report, conditions, memory};
 use crate::cluster::{Cause, OwnNode, Registration};
@@ -30,6 +31,12 @@ const SETTLED: [Reason; 6] = [
     Reason::DriverTooOld,
     Reason::WrongKernelModule,
     Reason::EfaCountImpossible,
+];
+
+const UNEXPLAINED: [Reason; 3] = [
+    Reason::CudaFailed,
+    Reason::ProofNotFinished,
+    Reason::ProofInconclusive,
 ];
 
 /// Whether kubelet may start.
@@ -63,6 +70,8 @@ struct Checker {
     settings: Settings,
     observer: Observer,
     started: Instant,
+    /// What the proof found, once it has run.
+    proof: Option<Vec<Check>>,
 }
 
 /// Starts checking, beside whatever the caller does next.
@@ -73,6 +82,7 @@ pub fn start(root: Root, settings: Settings, expected: Expected) -> Gate {
             root,
             settings,
             started: Instant::now(),
+            proof: None,
         };
         let report = checker.settle().await;
         (checker, report)
@@ -126,7 +136,8 @@ impl Gate {
             }
             tracing::warn!(%error, "cannot cordon the node, so kubelet has to wait");
             sleep(waits.next().unwrap_or_default()).await;
-            let again = checker.check().await;
+            let (seen, checks) = checker.look().await;
+            let again = checker.conclude(seen, checks).await;
             if again.verdict != report.verdict {
                 checker.record(&again).await;
             }
@@ -136,8 +147,33 @@ impl Gate {
 }
 
 impl Checker {
-    async fn check(&mut self) -> Report {
-        super::report(&mut self.observer, &self.root, &self.settings).await
+    async fn look(&mut self) -> (Observation, Vec<Check>) {
+        super::look(&mut self.observer, &self.root, &self.settings).await
+    }
+
+    /// Adds the proof to checks that have passed. A node that they quarantine owes one.
+    async fn conclude(&mut self, mut seen: Observation, mut checks: Vec<Check>) -> Report {
+        let health = self.settings.health.clone();
+        let is_wanted = health.prove && seen.has_gpus();
+        if is_wanted && self.proof.is_none() && gravest(&checks).is_none() {
+            let proof = prove::prove(&self.root, &health, &seen, Occasion::Gate).await;
+            // What CUDA could not put a name to, the driver may have by now.
+            if proof
+                .checks
+                .iter()
+                .any(|check| UNEXPLAINED.contains(&check.reason))
+            {
+                (seen, checks) = self.look().await;
+            }
+            self.proof = Some(proof.checks.iter().map(prove::as_warning).collect());
+        }
+        checks.extend(self.proof.clone().unwrap_or_else(|| {
+            let owed = is_wanted && health.gate_policy() == OnFailure::Quarantine;
+            let record =
+                ProofRecord::update_or_warn(&self.root, |record| record.begin(&seen, owed));
+            record.faults(&health)
+        }));
+        Report::of(&seen, checks)
     }
 
     /// Checks until nothing is left that time could mend, or the wait is over.
@@ -148,11 +184,9 @@ impl Checker {
         let mut efa = Preparation::default();
         loop {
             efa.advance(&self.root, &self.settings.efa).await;
-            let report = self.check().await;
-            match gravest(&report.checks) {
-                Some(finding)
-                    if report.checks.iter().all(may_mend) && Instant::now() < deadline =>
-                {
+            let (seen, checks) = self.look().await;
+            match gravest(&checks) {
+                Some(finding) if checks.iter().all(may_mend) && Instant::now() < deadline => {
                     if awaited.replace(finding.reason) != awaited {
                         tracing::info!(
                             reason = finding.reason.to_string(),
@@ -164,6 +198,7 @@ impl Checker {
                         .await;
                 }
                 _ => {
+                    let report = self.conclude(seen, checks).await;
                     self.record(&report).await;
                     return report;
                 }

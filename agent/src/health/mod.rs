@@ -1,7 +1,7 @@
 //! GPU and EFA health: observe, then judge.
 //!
 //! [`check`] does that once, the [`gate`] until the node may join, and the daemon,
-//! through an [`Inspector`], for as long as it runs.
+//! through an [`Inspector`], for as long as it runs. All that is passive; [`prove()`] is not.
 
 pub mod conditions;
 pub mod control;
@@ -12,6 +12,7 @@ mod inspect;
 mod inventory;
 pub mod memory;
 mod observe;
+pub mod prove;
 mod report;
 pub mod xid;
 
@@ -22,6 +23,7 @@ pub use inspect::{Inspection, Inspector};
 pub use inventory::Inventory;
 pub use observe::Expected;
 use observe::{Observation, Observer};
+use prove::{Figures, Occasion, ProofRecord};
 pub use report::{Check, Class, Status, Verdict, gravest};
 #[cfg(any(test, feature = "fuzz"))]
 pub use xid::fuzz;
@@ -36,24 +38,52 @@ pub struct Report {
     pub checks: Vec<Check>,
     #[serde(flatten)]
     pub inventory: Inventory,
+    /// What a proof measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub figures: Option<Vec<Figures>>,
 }
 
-/// Checks the machine once, along with what the kernel has logged in this boot.
+impl Report {
+    fn of(seen: &Observation, checks: Vec<Check>) -> Self {
+        Self {
+            verdict: Verdict::of(&checks),
+            checks,
+            inventory: Inventory::of(seen),
+            figures: None,
+        }
+    }
+}
+
+/// Checks the machine once, along with what the kernel has logged in this boot and what
+/// proofs have left standing.
 pub async fn check(root: &Root, settings: &Settings, expected: Expected) -> Report {
-    report(&mut Observer::new(root, settings, expected), root, settings).await
+    let (seen, mut checks) =
+        look(&mut Observer::new(root, settings, expected), root, settings).await;
+    checks.extend(ProofRecord::read(root).faults(&settings.health));
+    Report::of(&seen, checks)
 }
 
-async fn report(observer: &mut Observer, root: &Root, settings: &Settings) -> Report {
+/// Makes each idle GPU compute, for at least `seconds`.
+pub async fn prove(root: &Root, settings: &Settings, expected: Expected, seconds: u64) -> Report {
+    let seen = Observer::new(root, settings, expected).observe().await;
+    let proof = prove::prove(root, &settings.health, &seen, Occasion::Later { seconds }).await;
+    Report {
+        figures: Some(proof.figures),
+        ..Report::of(&seen, proof.checks)
+    }
+}
+
+async fn look(
+    observer: &mut Observer,
+    root: &Root,
+    settings: &Settings,
+) -> (Observation, Vec<Check>) {
     let seen = observer.observe().await;
     let mut checks = judge(&seen, settings);
     if seen.has_gpus() || !seen.host.efas.is_empty() {
         checks.extend(xid::check(root, &settings.health).await);
     }
-    Report {
-        verdict: Verdict::of(&checks),
-        checks,
-        inventory: Inventory::of(&seen),
-    }
+    (seen, checks)
 }
 
 fn judge(seen: &Observation, settings: &Settings) -> Vec<Check> {

@@ -54,7 +54,7 @@ fn found(check: Check) -> Judgement {
     Some(Err(Box::new(check)))
 }
 
-fn label(gpu: &Gpu) -> String {
+pub fn label(gpu: &Gpu) -> String {
     match &gpu.slot {
         Some(slot) => format!("GPU {} ({slot})", gpu.index),
         None => format!("GPU {}", gpu.index),

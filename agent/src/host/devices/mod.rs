@@ -1,10 +1,12 @@
 //! GPUs and EFA devices, as the kernel and NVML show them.
 
+pub mod cuda;
 pub mod efa;
 pub mod kmsg;
 pub mod nvidia;
 pub mod nvml;
 pub mod pci;
+pub mod probe;
 
 use std::path::Path;
 
