@@ -26,7 +26,9 @@ def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, kind: str) -> str:
 def main(source: Path) -> None:
     nvrtc = ctypes.CDLL(str(NVIDIA / "cuda_nvrtc/lib/libnvrtc.so.11.2"))
     program = ctypes.c_void_p()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None
+    )
     options = (ctypes.c_char_p * len(OPTIONS))(*map(str.encode, OPTIONS))
     if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options) != 0:
         sys.exit(output(nvrtc, program, "ProgramLog"))

@@ -5,6 +5,7 @@
 
 mod aws;
 mod fault;
+mod gpus;
 mod instance;
 mod metadata;
 mod proxy;
@@ -13,6 +14,7 @@ mod token;
 
 pub use aws::{Aws, Call, Reply};
 pub use fault::{ALWAYS, Fault};
+pub use gpus::as_cuda_sees;
 pub use instance::{Credentials, Instance};
 pub use metadata::{Metadata, Request, TOKEN_PATH};
 pub use proxy::{Passage, Proxy};

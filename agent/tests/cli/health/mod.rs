@@ -3,6 +3,7 @@
 mod check;
 mod efa_install;
 mod isolation;
+mod prove;
 mod real_nvml;
 
 use std::process::Command;

@@ -141,18 +141,31 @@ impl Layer {
 
     /// NVIDIA's trees, and the module of a minimal EFA install.
     fn drivers(&self) -> Result<()> {
+        let libraries = [
+            ("libnvidia-ml", nvml_stand_in::library()),
+            ("libcuda", cuda_stand_in::library()),
+        ];
         for (name, version) in DRIVERS {
             let tree = format!("opt/nvidia/{name}");
             self.write_tree(&source("image/opt/nvidia/lts"), &tree)?;
             self.write(&format!("{tree}/.version"), format!("{version}\n"))?;
             self.write(&format!("{tree}/.tree-{name}"), "")?;
-            let nvml = format!("libnvidia-ml.so.{version}");
-            let folder = format!("{tree}/usr/lib64");
-            self.share(&nvml_stand_in::library(), &format!("{folder}/{nvml}"))?;
-            self.link(&format!("{folder}/libnvidia-ml.so.1"), &nvml)?;
+            for (library, stand_in) in &libraries {
+                let (folder, file) = (
+                    format!("{tree}/usr/lib64"),
+                    format!("{library}.so.{version}"),
+                );
+                self.share(stand_in, &format!("{folder}/{file}"))?;
+                self.link(&format!("{folder}/{library}.so.1"), &file)?;
+            }
         }
         // Amazon Linux's loader looks in /usr/lib64, and Debian's does not.
-        self.link("usr/lib/libnvidia-ml.so.1", "../lib64/libnvidia-ml.so.1")?;
+        for (library, _) in libraries {
+            self.link(
+                &format!("usr/lib/{library}.so.1"),
+                &format!("../lib64/{library}.so.1"),
+            )?;
+        }
         self.write("usr/lib/modules/stand-in/extra/efa.ko", "")
     }
 

@@ -182,7 +182,14 @@ impl Node {
 
     /// Changes the GPUs and EFA devices, also while the node runs.
     pub fn set_machine(&self, machine: &Machine) -> Result<()> {
+        std::fs::create_dir_all(self.hardware())?;
+        self.set_cuda(&stand_ins::as_cuda_sees(machine))?;
         Ok(machine.write(self.hardware())?)
+    }
+
+    /// How its GPUs compute, until [`Self::set_machine`] makes them healthy again.
+    pub fn set_cuda(&self, machine: &cuda_stand_in::Machine) -> Result<()> {
+        Ok(machine.write(&self.hardware().join("cuda.json"))?)
     }
 
     /// Boots, and returns once systemd answers. cloud-init and the metadata service
@@ -280,6 +287,7 @@ impl Node {
             ("AWS_EC2_METADATA_SERVICE_ENDPOINT", self.metadata.url()),
             ("AWS_ENDPOINT_URL", self.aws.url()),
             ("NVML_STAND_IN_SCENARIO", "/run/bench/hardware/nvml.json"),
+            ("CUDA_STAND_IN_SCENARIO", "/run/bench/hardware/cuda.json"),
         ];
         self.layer.identify(&self.instance, &environment)?;
         let pairs = environment.map(|(name, value)| format!("{name}={value}"));

@@ -21,6 +21,9 @@ pub fn serve(seconds: u64, uuids: &[String]) {
 
 fn run(length: Duration, uuids: &[String]) -> Result<(), Stop> {
     let driver = Driver::start()?;
+    if uuids.len() > 1 && !driver.has_peers(uuids.len())? {
+        return Ok(());
+    }
     let start = |(ordinal, uuid): (usize, &String)| Context::start(driver, ordinal, uuid);
     let contexts: Result<Vec<_>, _> = uuids.iter().enumerate().map(start).collect();
     match &contexts?[..] {

@@ -38,14 +38,44 @@ impl Plain for u32 {}
 impl Plain for u64 {}
 impl Plain for f32 {}
 
+impl Driver {
+    /// Whether any of so many visible GPUs can reach another. Asking needs no context, and
+    /// starting one takes a good part of a second.
+    pub fn has_peers(self, count: usize) -> Result<bool> {
+        let devices = (0..count).map(|ordinal| self.device(ordinal));
+        let devices = devices.collect::<Result<Vec<_>>>()?;
+        for &device in &devices {
+            for &peer in devices.iter().filter(|&&peer| peer != device) {
+                if self.are_peers(device, peer)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn device(self, ordinal: usize) -> Result<CUdevice> {
+        let mut device = 0;
+        // SAFETY: it points to a local.
+        unsafe { self.cuDeviceGet(&mut device, ordinal as i32) }?;
+        Ok(device)
+    }
+
+    fn are_peers(self, device: CUdevice, peer: CUdevice) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: it points to a local.
+        unsafe { self.cuDeviceCanAccessPeer(&mut can, device, peer) }?;
+        Ok(can != 0)
+    }
+}
+
 impl Context {
     /// Starts one on the visible GPU at `ordinal`, which has to be the one that NVML calls `uuid`.
     pub fn start(driver: Driver, ordinal: usize, uuid: &str) -> Result<Self> {
-        let (mut device, mut seen, mut sms) = (0, CUuuid::default(), 0);
+        let (device, mut seen, mut sms) = (driver.device(ordinal)?, CUuuid::default(), 0);
         let (mut handle, mut events) = (null_mut(), [null_mut(); 2]);
         // SAFETY: each pointer is to a local of the type that is written through it.
         unsafe {
-            driver.cuDeviceGet(&mut device, ordinal as i32)?;
             driver.cuDevicePrimaryCtxRetain(&mut handle, device)?;
             driver.cuCtxSetCurrent(handle)?;
             driver.cuDeviceGetUuid_v2(&mut seen, device)?;
@@ -145,10 +175,8 @@ impl Context {
 
     /// Lets this GPU reach the other's memory directly, and says whether it can.
     pub fn reach(&self, peer: &Self) -> Result<bool> {
-        let (driver, mut can) = (self.current()?, 0);
-        // SAFETY: it points to a local.
-        unsafe { driver.cuDeviceCanAccessPeer(&mut can, self.device, peer.device) }?;
-        if can == 0 {
+        let driver = self.current()?;
+        if !driver.are_peers(self.device, peer.device)? {
             return Ok(false);
         }
         let refusals = [

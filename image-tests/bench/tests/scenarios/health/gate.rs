@@ -14,7 +14,11 @@ use sha2::{Digest, Sha256};
 use super::{FOR_REPAIR, JOB, OWN, is_cordoned, node, wait_condition, wait_cordoned, wait_events};
 
 /// Whether each version of the Node so far was cordoned, from its creation on.
-async fn cordon_history(bench: &Bench, since: &str, node: &bench::Node) -> Result<Vec<bool>> {
+pub(super) async fn cordon_history(
+    bench: &Bench,
+    since: &str,
+    node: &bench::Node,
+) -> Result<Vec<bool>> {
     let latest = node.object().await?.resource_version();
     let mut changes = bench
         .nodes()
