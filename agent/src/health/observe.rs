@@ -6,8 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use super::gpu::growth::{Growth, Trends};
+use super::gpu::models::{self, Model, Wiring};
 use crate::aws::imds::Imds;
 use crate::aws::instance_types;
 use crate::host::Root;
@@ -20,6 +22,7 @@ use crate::settings::Settings;
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
+const UNITS_TIMEOUT: Duration = Duration::from_secs(5);
 const FABRIC_MANAGER: &str = "nvidia-fabricmanager.service";
 /// Loads the driver where the EKS AMI holds two, and then installs fabric manager.
 const SETUP: &str = "nvidia-setup.service";
@@ -55,6 +58,7 @@ impl Expected {
 pub struct Units {
     /// The unit that sets up the driver at boot, if it is still at work or has failed.
     pub setup: Option<(&'static str, Progress)>,
+    /// `Active` also where it runs outside its unit, as in a container.
     pub fabric_manager: Progress,
 }
 
@@ -83,6 +87,8 @@ pub struct Observation {
     pub libfabric: Libfabric,
     /// By how much each counter has grown since the observation before, if there was one.
     pub counter_growth: Option<Counters>,
+    /// The same for the GPUs' error counters.
+    pub gpu_growth: Vec<Growth>,
 }
 
 impl Observation {
@@ -108,15 +114,29 @@ impl Observation {
             || !self.gpus().is_empty()
     }
 
-    /// Blackwell boards keep their switches off the PCI bus, so the name has to tell.
+    pub fn model(&self) -> Option<&'static Model> {
+        let name = self.gpus().iter().find_map(|gpu| gpu.name.as_deref());
+        models::find(name, self.pci_gpus().next().map(|device| device.device))
+    }
+
+    /// How many GPUs there should be: the most that the instance type, the PCI bus or NVML has.
+    pub fn gpu_count(&self) -> usize {
+        let by_type = self.expected.gpus.unwrap_or(0) as usize;
+        by_type.max(self.pci_gpus().count()).max(self.gpus().len())
+    }
+
+    pub fn pci_switches(&self) -> usize {
+        let devices = self.host.pci.iter().flatten();
+        devices.filter(|device| device.is_nvswitch()).count()
+    }
+
+    /// Whether there are switches for a fabric manager on this machine to run. Not all show on the bus.
     pub fn has_switches(&self) -> bool {
-        let blackwell = |gpu: &Gpu| {
-            gpu.name
-                .as_deref()
-                .is_some_and(|name| name.split(' ').any(|word| matches!(word, "B200" | "B300")))
-        };
-        self.host.pci.iter().flatten().any(PciDevice::is_nvswitch)
-            || (self.gpus().len() > 1 && self.gpus().iter().any(blackwell))
+        match self.model().map(|model| model.wiring) {
+            Some(Wiring::Rack) => false,
+            Some(Wiring::Board { .. }) if self.gpu_count() > 1 => true,
+            _ => self.pci_switches() > 0,
+        }
     }
 
     pub fn driver_version(&self) -> Option<&str> {
@@ -136,6 +156,9 @@ pub struct Observer {
     /// A read that outlasted its deadline is awaited again, not joined by another.
     reading: Option<JoinHandle<Result<(Host, Counters)>>>,
     counters: Option<Counters>,
+    trends: Trends,
+    /// Fabric manager's process, where it is not the unit's.
+    manager_pid: Option<u32>,
     libfabric: Libfabric,
 }
 
@@ -147,6 +170,8 @@ impl Observer {
             probe_timeout: settings.health.probe_timeout_seconds.duration(),
             reading: None,
             counters: None,
+            trends: Trends::default(),
+            manager_pid: None,
             libfabric: Libfabric::default(),
         }
     }
@@ -172,8 +197,20 @@ impl Observer {
             growth.collect()
         });
         self.counters = Some(counters);
+        let gpu_growth = match &nvml {
+            Ok(sample) => self.trends.read(&sample.gpus, Instant::now()),
+            Err(_) => Vec::new(),
+        };
+        let named = self.expected.instance_type.as_deref();
         let mut seen = Observation {
-            expected: self.expected.clone(),
+            expected: Expected {
+                gpus: self
+                    .expected
+                    .gpus
+                    .or_else(|| instance_types::gpus_by_name(named?)),
+                ..self.expected.clone()
+            },
+            gpu_growth,
             host,
             host_error,
             nvml,
@@ -182,8 +219,20 @@ impl Observer {
             counter_growth,
         };
         if seen.has_gpus() && (seen.has_switches() || seen.gpus().is_empty()) {
-            let asked = timeout(Duration::from_secs(5), units(&root)).await;
+            let asked = timeout(UNITS_TIMEOUT, units(&root)).await;
             seen.units = asked.ok().and_then(Result::ok);
+        }
+        if seen.has_switches()
+            && let Some(units) = &mut seen.units
+            && !matches!(units.fabric_manager, Progress::Active | Progress::Starting)
+        {
+            let last = self.manager_pid;
+            let search = spawn_blocking(move || nvidia::fabric_manager(&root, last));
+            match timeout(UNITS_TIMEOUT, search).await {
+                Ok(Ok(None)) => self.manager_pid = None,
+                Ok(Ok(pid)) => (self.manager_pid, units.fabric_manager) = (pid, Progress::Active),
+                _ => seen.units = None,
+            }
         }
         seen
     }

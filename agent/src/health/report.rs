@@ -40,6 +40,15 @@ pub enum Class {
     Replace,
 }
 
+/// Why a finding that is no hardware verdict may become one, if it lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Suspect {
+    /// Other GPUs of this machine do not have it.
+    OneOfSeveral,
+    /// There is none to compare with, so it counts only if this GPU has worked in this boot.
+    LoneGpu,
+}
+
 /// The result of one check, on one device if it names one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
@@ -54,6 +63,8 @@ pub struct Check {
     pub device: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
+    #[serde(skip)]
+    pub suspect: Option<Suspect>,
 }
 
 impl Check {
@@ -66,6 +77,7 @@ impl Check {
             class: None,
             device: None,
             remedy: None,
+            suspect: None,
         }
     }
 
@@ -113,6 +125,13 @@ impl Check {
     pub fn on(self, device: impl Into<String>) -> Self {
         Self {
             device: Some(device.into()),
+            ..self
+        }
+    }
+
+    pub fn suspecting(self, suspect: impl Into<Option<Suspect>>) -> Self {
+        Self {
+            suspect: suspect.into(),
             ..self
         }
     }

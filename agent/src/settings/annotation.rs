@@ -2,6 +2,7 @@
 //! can write it, so it can only turn things down. Pure.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -129,6 +130,14 @@ fn lower_key(key: &str, ours: &mut Settings, wish: &Settings) -> bool {
         "health.on_failure" => lower(&mut health.on_failure, wish.health.on_failure),
         "health.repair" => lower(&mut health.repair, wish.health.repair),
         "health.prove" => lower(&mut health.prove, wish.health.prove),
+        "health.escalate_after_seconds" => {
+            let patience = |health: &Health| health.escalate_after().unwrap_or(Duration::MAX);
+            let is_later = patience(&wish.health) >= patience(health);
+            if is_later {
+                health.escalate_after_seconds = wish.health.escalate_after_seconds;
+            }
+            is_later
+        }
         "health.ignore" => {
             let more = wish
                 .health
@@ -202,6 +211,18 @@ mod tests {
     }
 
     #[test]
+    fn escalation_can_be_put_off_or_turned_off() {
+        for seconds in [3600, 0] {
+            let text = format!("health.escalate_after_seconds = {seconds}");
+            let (settings, problems) = after(&[("first", Some(&text))]);
+            assert_eq!(
+                (settings.health.escalate_after_seconds.0, problems.len()),
+                (seconds, 0)
+            );
+        }
+    }
+
+    #[test]
     fn a_slip_is_reported_and_turns_nothing_back_up() {
         let long = "#".repeat(SIZE_LIMIT + 1);
         for slip in [
@@ -238,6 +259,7 @@ mod tests {
             ("health.repair", "true"),
             ("health.on_failure", "'stay-out'"),
             ("health.xids.13", "'reboot'"),
+            ("health.escalate_after_seconds", "60"),
             ("health.condition", "'Other'"),
             ("notices.rebalance", "'drain'"),
             ("notices.maintenance_lead_seconds", "99999"),

@@ -17,6 +17,8 @@ pub struct Health {
     pub interval_seconds: Bounded<3600>,
     /// The limit leaves time to report within a minute of a hang.
     pub probe_timeout_seconds: Bounded<55>,
+    /// When one device's lasting fault becomes a hardware verdict. Zero is never.
+    pub escalate_after_seconds: Seconds,
     pub condition: ConditionName,
     /// Reasons that count as warnings only.
     pub ignore: Vec<String>,
@@ -40,6 +42,7 @@ impl Default for Health {
             wait_seconds: Seconds(180),
             interval_seconds: Bounded(60),
             probe_timeout_seconds: Bounded(45),
+            escalate_after_seconds: Seconds(900),
             condition: ConditionName("AcceleratedHardwareReady".into()),
             ignore: Vec::new(),
             nvml_events: None,
@@ -60,6 +63,10 @@ impl Health {
             HealthAction::Cordon => self.on_failure.min(OnFailure::Quarantine),
             HealthAction::Drain => self.on_failure,
         }
+    }
+
+    pub fn escalate_after(&self) -> Option<Duration> {
+        Some(self.escalate_after_seconds.duration()).filter(|after| !after.is_zero())
     }
 
     pub fn class_of(&self, of_switch: bool, code: Code, built_in: XidClass) -> XidClass {
@@ -109,6 +116,7 @@ pub enum XidClass {
     Application,
     Software,
     Unknown,
+    Transient,
     Deferred,
     Reboot,
     Replace,
@@ -121,6 +129,7 @@ impl XidClass {
             Self::Application => "application",
             Self::Software => "software",
             Self::Unknown => "unknown",
+            Self::Transient => "transient",
             Self::Deferred => "deferred",
             Self::Reboot => "reboot",
             Self::Replace => "replace",

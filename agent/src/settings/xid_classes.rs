@@ -41,7 +41,9 @@ pub fn of_xid(code: u32, detail: &str) -> XidClass {
             .and_then(|(_, action)| action.split(' ').next())
         {
             Some("0") => Info,
-            Some("1" | "2" | "3" | "4") => Reboot,
+            Some("3") => Transient,
+            Some("4") => Deferred,
+            Some("1" | "2" | "6" | "7") => Reboot,
             _ => Unknown,
         },
         _ => Unknown,
@@ -51,9 +53,11 @@ pub fn of_xid(code: u32, detail: &str) -> XidClass {
 /// `None` for the lines that only add detail to the SXid before them.
 pub fn of_sxid(code: u32, detail: &str) -> Option<XidClass> {
     let always_fatal = matches!(code, 12020 | 22003 | 22011 | 23001..=23017);
-    match detail.split(',').next()? {
+    match detail.split([',', ' ']).next()? {
+        "Severity" | "Data" => None,
         "Fatal" => Some(Reboot),
-        "Non-fatal" => Some(if always_fatal { Reboot } else { Info }),
-        _ => None,
+        _ if always_fatal => Some(Reboot),
+        "Non-fatal" => Some(Info),
+        _ => Some(Unknown),
     }
 }

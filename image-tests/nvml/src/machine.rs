@@ -66,6 +66,11 @@ pub struct Gpu {
     /// Whether each NVLink is up.
     pub links: Vec<bool>,
     pub fabric: Option<Fabric>,
+    /// The fields in which it counts NVLink errors. Each is 0 unless `link_errors` has it.
+    pub link_error_fields: Vec<u32>,
+    /// As (field, link, count).
+    pub link_errors: Vec<(u32, u32, u64)>,
+    pub pcie_replays: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -87,6 +92,9 @@ pub struct Fabric {
     pub state: u8,
     pub status: u32,
     pub health_mask: u32,
+    /// `None` for a driver that refuses version 3 of the struct.
+    #[serde(default)]
+    pub summary: Option<u8>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,9 +126,29 @@ impl Machine {
             "g4dn" => Self::t4(count),
             "g5" => Self::a10g(count),
             "g6e" => Self::of(count, Gpu::remapping("NVIDIA L40S", 0x26b9, 46_068)),
+            "g7" | "g7e" => {
+                let gpu = match family {
+                    "g7" => Gpu::remapping(
+                        "NVIDIA RTX PRO 4500 Blackwell Server Edition",
+                        0x2c3a,
+                        32_623,
+                    ),
+                    _ => Gpu::remapping(
+                        "NVIDIA RTX PRO 6000 Blackwell Server Edition",
+                        0x2bb5,
+                        97_887,
+                    ),
+                };
+                Self::of(if size == "12xlarge" { 2 } else { count }, gpu).with_driver("595.91.07")
+            }
+            "p3dn" => Self::v100(),
             "p4d" => Self::a100(),
             "p5" if size == "48xlarge" => Self::h100(),
+            "p5en" => Self::h100().of_model("NVIDIA H200", 0x2335),
             "p6-b200" => Self::b200(),
+            "p6-b300" => Self::b200().of_model("NVIDIA B300 SXM6 AC", 0x3182),
+            "p6e-gb200" => Self::gb200(),
+            "p6e-gb300" => Self::gb200().of_model("NVIDIA GB300", 0x31c2),
             _ if family.starts_with(['g', 'p']) => panic!("no preset for {instance_type}"),
             _ => Self::no_gpu(),
         }
@@ -169,11 +197,39 @@ impl Machine {
 
     /// As in p6-b200.48xlarge, whose switches are managed through two RDMA devices.
     pub fn b200() -> Self {
-        let gpu = Gpu::on_fabric("NVIDIA B200", 0x2901, 183_359);
+        let gpu = Gpu::blackwell("NVIDIA B200", 0x2901, 183_359);
         Self {
             other_rdma_devices: 2,
             ..Self::of(8, gpu)
         }
+    }
+
+    /// As in p6e-gb200.36xlarge, whose switches are elsewhere in the rack.
+    pub fn gb200() -> Self {
+        Self::of(4, Gpu::blackwell("NVIDIA GB200", 0x2941, 189_471))
+    }
+
+    /// As in p3dn.24xlarge, whose links lead straight to other GPUs.
+    pub fn v100() -> Self {
+        let mut machine = Self::t4(8).of_model("Tesla V100-SXM2-32GB", 0x1db5);
+        for gpu in &mut machine.gpus {
+            (gpu.links, gpu.link_error_fields) = (vec![true; 6], vec![38, 45, 52, 59]);
+        }
+        machine
+    }
+
+    pub fn with_driver(mut self, version: &str) -> Self {
+        if let Some(driver) = &mut self.driver {
+            (driver.module_version, driver.library_version) = (version.into(), version.into());
+        }
+        self
+    }
+
+    fn of_model(mut self, name: &str, pci_id: u16) -> Self {
+        for gpu in &mut self.gpus {
+            (gpu.name, gpu.pci_id) = (name.into(), pci_id);
+        }
+        self
     }
 
     /// Takes a GPU off the PCI bus and out of NVML.
@@ -261,9 +317,17 @@ impl Gpu {
             uncorrected_ecc: Some(0),
             remap: Some(Remap::default()),
             recovery_action: Some(0),
+            pcie_replays: Some(0),
             // An idle GPU gives that as the reason for its low clocks.
             clock_event_reasons: 1,
             ..Self::default()
+        }
+    }
+
+    fn blackwell(name: &str, pci_id: u16, memory_mib: u64) -> Self {
+        Self {
+            link_error_fields: (206..=215).chain(219..=222).collect(),
+            ..Self::on_fabric(name, pci_id, memory_mib)
         }
     }
 
@@ -277,7 +341,9 @@ impl Gpu {
                 state: 3,
                 status: 0,
                 health_mask: 0xaa,
+                summary: Some(1),
             }),
+            link_error_fields: vec![161, 162, 163],
             ..Self::remapping(name, pci_id, memory_mib)
         }
     }

@@ -36,6 +36,16 @@ pub fn lookup(name: &str) -> Option<InstanceType> {
         .and_then(parse_row)
 }
 
+/// The GPUs of a type that has no row, where its name tells. Each instance of an UltraServer
+/// is at least a whole tray. The table lacks them, since it would have to guess their interfaces.
+pub fn gpus_by_name(name: &str) -> Option<u32> {
+    let (_, size) = name.strip_prefix("p6e-gb")?.split_once('.')?;
+    let multiple = size
+        .strip_suffix("xlarge")
+        .and_then(|it| it.parse::<u32>().ok());
+    (multiple >= Some(36) || size.starts_with("metal")).then_some(4)
+}
+
 fn parse_row(columns: &str) -> Option<InstanceType> {
     let mut columns = columns.split('\t');
     let mut number = || columns.next()?.parse::<u32>().ok();
@@ -89,6 +99,20 @@ mod tests {
         assert_eq!(facts("g6f.large"), Some((1, true, 0)));
         assert_eq!(facts("g4ad.xlarge"), Some((0, false, 0)));
         assert_eq!(lookup("g5.xlarge").unwrap().gpu_model.unwrap(), "A10G");
+    }
+
+    #[test]
+    fn an_ultraservers_instance_has_a_tray_of_gpus() {
+        for name in [
+            "p6e-gb200.36xlarge",
+            "p6e-gb300.72xlarge",
+            "p6e-gb300.metal",
+        ] {
+            assert_eq!(gpus_by_name(name), Some(4), "{name}");
+        }
+        for name in ["p6e-gb200.9xlarge", "p6e-gb200.xlarge", "p6-b200.48xlarge"] {
+            assert_eq!(gpus_by_name(name), None, "{name}");
+        }
     }
 
     #[test]

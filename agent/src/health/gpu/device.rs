@@ -4,12 +4,17 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper_sys::bindings as sys;
 
 use super::{Judgement, each, found};
-use crate::health::report::{Check, Class, counted};
+use crate::health::report::{Check, Class, Suspect, counted};
 use crate::host::devices::nvml::{ErrorKind, Gpu};
 use crate::settings::Reason;
 
 /// NVIDIA takes a GPU back at this many retired pages. Its table holds 64.
 const RETIRED_PAGE_LIMIT: u32 = 60;
+
+/// Recovery actions that are newer than the bindings.
+const RECOVER_IMEX_DOMAIN: u32 = 5;
+const BUS_RESET: u32 = 6;
+const SYSTEM_REBOOT: u32 = 7;
 
 const REACHABLE: &str = "gpu-reachable";
 const ECC: &str = "ecc";
@@ -20,7 +25,9 @@ const SLOWDOWN: &str = "slowdown";
 
 pub fn judge(gpus: &[Gpu]) -> Vec<Check> {
     [
-        each(gpus, REACHABLE, "every GPU answers", reachable),
+        each(gpus, REACHABLE, "every GPU answers", |gpu| {
+            reachable(gpu, gpus.len() == 1)
+        }),
         each(
             gpus,
             ECC,
@@ -40,7 +47,7 @@ pub fn judge(gpus: &[Gpu]) -> Vec<Check> {
     .concat()
 }
 
-fn reachable(gpu: &Gpu) -> Judgement {
+fn reachable(gpu: &Gpu, is_alone: bool) -> Judgement {
     let Some(error) = gpu
         .errors
         .iter()
@@ -60,8 +67,15 @@ fn reachable(gpu: &Gpu) -> Judgement {
         ErrorKind::ResetRequired => {
             Check::fail(REACHABLE, Class::Reboot, Reason::GpuResetRequired, message)
         }
-        ErrorKind::Other => Check::unknown(REACHABLE, Reason::NvmlCallFailed, message)
-            .remedy("Run `nvidia-smi -q`, and look for NVRM lines in the kernel log."),
+        ErrorKind::Other | ErrorKind::Denied => {
+            Check::unknown(REACHABLE, Reason::NvmlCallFailed, message)
+                .suspecting(match error.kind {
+                    ErrorKind::Denied => None,
+                    _ if is_alone => Some(Suspect::LoneGpu),
+                    _ => Some(Suspect::OneOfSeveral),
+                })
+                .remedy("Run `nvidia-smi -q`, and look for NVRM lines in the kernel log.")
+        }
     })
 }
 
@@ -163,10 +177,19 @@ fn recovery(gpu: &Gpu) -> Judgement {
             (Class::Reboot, "a reboot")
         }
         sys::nvmlDeviceGpuRecoveryAction_s_NVML_GPU_RECOVERY_ACTION_DRAIN_P2P => {
-            (Class::Reboot, "peer-to-peer traffic to stop")
+            (Class::Transient, "peer-to-peer traffic to stop")
         }
         sys::nvmlDeviceGpuRecoveryAction_s_NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET => {
-            (Class::Reboot, "a drain and a reset")
+            (Class::Deferred, "a reset once its work has finished")
+        }
+        BUS_RESET => (Class::Reboot, "a reset of its bus"),
+        SYSTEM_REBOOT => (Class::Reboot, "a reboot of the system"),
+        RECOVER_IMEX_DOMAIN => {
+            let message = "the driver asks for the IMEX domain to be recovered";
+            return found(
+                Check::warn(RECOVERY, Reason::GpuRecoveryRequired, message)
+                    .remedy("Restart nvidia-imex on the nodes of the domain."),
+            );
         }
         other => {
             let message = format!(

@@ -1,8 +1,8 @@
 //! Is a driver loaded, of one version throughout, and right for these GPUs?
 
-use super::models::{self, Model};
+use super::models::Model;
 use crate::health::observe::Observation;
-use crate::health::report::{Check, Class};
+use crate::health::report::{Check, Class, Suspect};
 use crate::host::devices::nvml::{NoSample, Sample};
 use crate::host::systemd::Progress;
 use crate::settings::Reason;
@@ -14,8 +14,7 @@ const SEE_SETUP: &str =
     "See `journalctl -u nvidia-driver-resolve -u nvidia-setup -u nvidia-kmod-load`";
 
 pub fn judge(seen: &Observation) -> Check {
-    let name = seen.gpus().iter().find_map(|gpu| gpu.name.as_deref());
-    let model = models::find(name, seen.pci_gpus().next().map(|device| device.device));
+    let model = seen.model();
     // A driver that cannot work explains whatever else is wrong.
     if let Some(unsuitable) = model.and_then(|model| unsuitable(seen, model)) {
         return unsuitable;
@@ -51,7 +50,8 @@ fn unsuitable(seen: &Observation, model: &Model) -> Option<Check> {
         ));
     }
     let version = seen.driver_version()?;
-    (Version::parse(version)? < Version::parse(model.oldest_driver)?).then(|| {
+    let older = model.older_driver.filter(|_| !seen.gpus().is_empty());
+    (Version::parse(version)? < Version::parse(older.unwrap_or(model.oldest_driver))?).then(|| {
         let message = format!(
             "the driver is {version}, but the {gpu} needs {} or newer",
             model.oldest_driver
@@ -82,9 +82,16 @@ fn loaded(seen: &Observation, sample: &Sample, model: Option<&Model>) -> Check {
             "driver {version}{flavour} started none of the {gpu} GPUs on the PCI bus; expected all"
         );
         return Check::fail(NAME, Class::Image, Reason::DriverStartedNoGpu, message)
+            .suspecting(lone_gpu(seen))
             .remedy("Look for NVRM lines in the kernel log. If other nodes from this image work, replace the instance.");
     }
     Check::pass(NAME, format!("driver {version}{flavour} is loaded"))
+}
+
+/// One that was handed to another driver, as for a virtual machine, is not at fault.
+fn lone_gpu(seen: &Observation) -> Option<Suspect> {
+    let driver = seen.pci_gpus().next()?.driver.as_deref();
+    (seen.gpu_count() == 1 && driver.is_none_or(|it| it == "nvidia")).then_some(Suspect::LoneGpu)
 }
 
 fn without_sample(seen: &Observation, failure: &NoSample, model: Option<&Model>) -> Check {
@@ -101,7 +108,7 @@ fn without_sample(seen: &Observation, failure: &NoSample, model: Option<&Model>)
         NoSample::GpuLost => Check::fail(NAME, Class::Replace, Reason::GpuLost, format!("{failure}; expected every GPU to answer")),
         NoSample::NoLibrary(_) => Check::unknown(NAME, Reason::NvmlUnavailable, failure.to_string())
             .remedy(format!("{SEE_SETUP}. On another image, install the NVIDIA driver's libraries, or name the library in GPU_NODE_AGENT_NVML_LIBRARY.")),
-        NoSample::Failed(_) => Check::unknown(NAME, Reason::NvmlFailed, failure.to_string()).remedy(kernel_log),
+        NoSample::Failed(_) => Check::unknown(NAME, Reason::NvmlFailed, failure.to_string()).suspecting(lone_gpu(seen)).remedy(kernel_log),
         NoSample::Hung { .. } => Check::unknown(NAME, Reason::DriverHung, failure.to_string()).remedy(kernel_log),
         NoSample::Crashed { .. } => Check::unknown(NAME, Reason::ProbeCrashed, failure.to_string()).remedy(kernel_log),
     }

@@ -4,10 +4,12 @@ mod count;
 mod device;
 mod driver;
 mod fabric;
-mod models;
+pub mod growth;
+mod links;
+pub mod models;
 
 use super::observe::Observation;
-use super::report::Check;
+use super::report::{Check, Suspect};
 use crate::host::devices::nvml::Gpu;
 
 pub use driver::NAME as DRIVER;
@@ -22,13 +24,16 @@ pub fn judge(seen: &Observation) -> Vec<Check> {
     let mut checks = vec![driver, count];
     if !seen.gpus().is_empty() {
         checks.extend(device::judge(seen.gpus()));
-        checks.extend(fabric::judge(seen));
+        let fabric = fabric::judge(seen);
+        let links = links::judge(seen, fabric::is_ready(&fabric));
+        checks.extend([fabric, links, growth::judge_pcie(seen)].concat());
     }
     checks
 }
 
 /// Applies one rule to every GPU. A rule answers `None` where it does not
 /// apply and `Some(Ok(()))` for a pass; GPUs that pass share one line.
+/// A GPU is suspected among several only if one of them is without a finding.
 fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Judgement) -> Vec<Check> {
     let outcomes: Vec<_> = gpus
         .iter()
@@ -37,9 +42,18 @@ fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Judgement
     if outcomes.is_empty() {
         return vec![Check::unsupported(name, "not reported by these GPUs")];
     }
+    let is_shared = outcomes
+        .iter()
+        .all(|(_, outcome)| outcome.as_ref().is_err_and(|check| check.is_finding()));
     let findings: Vec<_> = outcomes
         .into_iter()
-        .filter_map(|(gpu, outcome)| Some(outcome.err()?.on(label(gpu))))
+        .filter_map(|(gpu, outcome)| {
+            let mut check = outcome.err()?.on(label(gpu));
+            check
+                .suspect
+                .take_if(|it| is_shared && *it == Suspect::OneOfSeveral);
+            Some(check)
+        })
         .collect();
     if findings.is_empty() {
         vec![Check::pass(name, passed)]

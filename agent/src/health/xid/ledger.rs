@@ -80,10 +80,14 @@ impl Ledger {
             };
             return self.count(event, Witness::OtherWording);
         }
-        if event.code == Some(classes::RECOVERY_ACTION_CHANGED) && event.class == XidClass::Info {
-            // The driver has withdrawn its request.
+        if (event.kind, event.code) == (Kind::Xid, Some(classes::RECOVERY_ACTION_CHANGED)) {
+            // "None" withdraws every request, and any other ends one that was to pass by itself.
+            let has_ended = |old: XidClass| match event.class {
+                XidClass::Info => old > XidClass::Info,
+                new => old == XidClass::Transient && new != old,
+            };
             self.entries
-                .retain(|entry| !(entry.is_about(&event) && entry.class > XidClass::Info));
+                .retain(|entry| !(entry.is_about(&event) && has_ended(entry.class)));
         }
         self.count(event, Witness::Log)
     }
@@ -205,6 +209,12 @@ impl Ledger {
         notable.map(|entry| entry.check(settings)).collect()
     }
 
+    /// Every entry, whatever its class, with its count.
+    pub fn lines(&self) -> Vec<String> {
+        let line = |entry: &Entry| format!("{} ({} in this boot)", entry.text, entry.total());
+        self.entries.iter().map(line).collect()
+    }
+
     pub fn announce(&mut self, settings: &Health, now: Timestamp) -> Vec<Announcement> {
         let due = |entry: &&mut Entry| {
             entry.announced.is_none_or(|(at, count)| {
@@ -248,6 +258,7 @@ impl Entry {
             // The driver tries again whenever the GPU is opened, and a wrong
             // module logs the same. The count shows whether the GPU is missing.
             _ if self.kind == Kind::InitFailed => None,
+            XidClass::Transient => Some(Class::Transient),
             XidClass::Deferred => Some(Class::Deferred),
             XidClass::Reboot => Some(Class::Reboot),
             XidClass::Replace => Some(Class::Replace),

@@ -141,8 +141,8 @@ mod tests {
             let got = match record.as_ref().and_then(|record| parse(&record.text)) {
                 None => json!(["none", null, null, "none"]),
                 Some(event) => {
-                    // The cases do not tell a reboot that can wait from one that cannot.
-                    let class = if event.class == XidClass::Deferred {
+                    // The cases give Xid 63 as a reboot, and do not say that it can wait.
+                    let class = if event.code == Some(63) && event.class == XidClass::Deferred {
                         XidClass::Reboot
                     } else {
                         event.class

@@ -1,4 +1,4 @@
-//! NVIDIA's kernel module, as it describes itself without NVML.
+//! NVIDIA's kernel module and fabric manager, as they show without NVML.
 
 use std::fmt;
 
@@ -49,4 +49,17 @@ pub fn module(root: &Root) -> Module {
             }
         }),
     }
+}
+
+/// Fabric manager's process, in a container or not. Where it was `last` is looked at first.
+pub fn fabric_manager(root: &Root, last: Option<u32>) -> Option<u32> {
+    // The kernel keeps 15 bytes of the name.
+    let is_it = |pid: &u32| {
+        attribute(root, format!("/proc/{pid}/comm"))
+            .is_some_and(|name| name.starts_with("nv-fabricmanage"))
+    };
+    last.filter(is_it).or_else(|| {
+        let names = root.list("/proc").ok()?.into_iter();
+        names.filter_map(|name| name.parse().ok()).find(is_it)
+    })
 }

@@ -250,7 +250,9 @@ fn log_pod_xid(
     let meaning = match class {
         XidClass::Info => "It is no fault of the GPU's",
         XidClass::Application => "This kind comes from the program, and the GPU is sound",
-        XidClass::Software | XidClass::Unknown => "It does not count against the GPU",
+        XidClass::Software | XidClass::Unknown | XidClass::Transient => {
+            "It does not count against the GPU"
+        }
         XidClass::Deferred | XidClass::Reboot | XidClass::Replace => {
             "This kind is a fault of the GPU, and not of the program"
         }

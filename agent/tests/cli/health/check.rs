@@ -172,7 +172,7 @@ fn each_fault_of_a_gpu_gives_its_own_reason() {
         (
             H100,
             |gpu| gpu.fabric.as_mut().unwrap().status = 999,
-            "FabricRegistrationFailed/image",
+            "FabricRegistrationFailed/reboot",
         ),
         (
             H100,

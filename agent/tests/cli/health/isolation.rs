@@ -69,6 +69,17 @@ fn a_hang_is_reported_and_its_child_killed() {
 }
 
 #[test]
+fn a_complete_sample_counts_though_nvml_does_not_shut_down() {
+    let node = node(ONE_GPU, |machine| {
+        machine.hang_in = Some("nvmlShutdown".into());
+        machine.gpus[0].uncorrected_ecc = Some(1);
+    });
+    check(&node).is("unhealthy NvidiaDoubleBitError/reboot");
+    let child = callers(&node).pop().unwrap();
+    eventually("the child to end", || has_ended(&child).then_some(()));
+}
+
+#[test]
 fn a_child_does_not_outlive_a_killed_agent() {
     let node = node(ONE_GPU, |machine| {
         machine.hang_in = Some("nvmlInit_v2".into())

@@ -2,8 +2,10 @@
 
 mod check;
 mod efa_install;
+mod fabric;
 mod isolation;
 mod real_nvml;
+mod recovery;
 
 use std::process::Command;
 

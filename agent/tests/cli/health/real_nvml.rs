@@ -12,14 +12,19 @@ use regex_lite::Regex;
 use super::{LIBRARY, Report, check_command, node, tool};
 
 /// The code that uses the raw bindings.
-const SOURCES: [&str; 4] = [
+const SOURCES: [&str; 5] = [
+    include_str!("../../../src/host/devices/nvml/links.rs"),
     include_str!("../../../src/host/devices/nvml/usage.rs"),
     include_str!("../../../src/host/devices/nvml/calls.rs"),
     include_str!("../../../src/health/gpu/device.rs"),
     include_str!("../../../src/health/gpu/fabric.rs"),
 ];
 /// It exports what the agent calls through the wrapper.
-const STAND_IN: &str = include_str!("../../../../image-tests/nvml/src/exports.rs");
+const STAND_IN: &str = concat!(
+    include_str!("../../../../image-tests/nvml/src/exports/mod.rs"),
+    include_str!("../../../../image-tests/nvml/src/exports/events.rs"),
+    include_str!("../../../../image-tests/nvml/src/exports/usage.rs"),
+);
 
 fn package() -> PathBuf {
     let install = concat!(env!("CARGO_MANIFEST_DIR"), "/../image-tests/tools/install");
@@ -73,14 +78,15 @@ fn structs_and_constants_match_the_real_header() {
     layout! {
         nvmlMemory_t: total;
         nvmlProcessInfo_t: pid;
-        nvmlFieldValue_t: fieldId valueType nvmlReturn value;
+        nvmlFieldValue_t: fieldId scopeId valueType nvmlReturn value;
         nvmlEventData_t: device eventType eventData;
         nvmlGpuFabricInfo_t: status state;
         nvmlGpuFabricInfo_v2_t: version status state healthMask;
+        nvmlGpuFabricInfo_v3_t: version status state healthMask healthSummary;
         nvmlEccSramErrorStatus_v1_t: version bThresholdExceeded;
         nvmlRepairStatus_v1_t: version bChannelRepairPending bTpcRepairPending;
     }
-    // The agent passes version 3's struct with version 2's number.
+    // To an older driver, the agent passes version 3's struct with version 2's number.
     holds(
         "offsetof(nvmlGpuFabricInfo_v2_t, state)",
         offset_of!(sys::nvmlGpuFabricInfo_v3_t, state),
@@ -93,6 +99,20 @@ fn structs_and_constants_match_the_real_header() {
         "nvmlGpuFabricInfo_v2",
         size_of::<sys::nvmlGpuFabricInfo_v2_t>() | 2 << 24,
     );
+    holds(
+        "nvmlGpuFabricInfo_v3",
+        size_of::<sys::nvmlGpuFabricInfo_v3_t>() | 3 << 24,
+    );
+    // The bindings lack these, so the agent has the numbers.
+    for (name, value) in [
+        ("SHIFT_PARTITION_ASSIGNED", 12),
+        ("PARTITION_ASSIGNED_FALSE", 2),
+        ("INCORRECT_CONFIGURATION_INSUFFICIENT_NVLINKS", 5),
+        ("INCORRECT_CONFIGURATION_INCOMPATIBLE_GPU_FW", 6),
+        ("INCORRECT_CONFIGURATION_GPU_STATE_INVALID", 8),
+    ] {
+        holds(&format!("NVML_GPU_FABRIC_HEALTH_MASK_{name}"), value);
+    }
     holds(
         "nvmlEccSramErrorStatus_v1",
         size_of::<sys::nvmlEccSramErrorStatus_v1_t>() | 1 << 24,
@@ -116,7 +136,23 @@ fn structs_and_constants_match_the_real_header() {
         constants! {
             NVML_DEVICE_MIG_ENABLE,
             NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+            NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS,
+            NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS,
+            NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS,
+            NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
+            NVML_FI_DEV_NVLINK_ERROR_DL_CRC,
+            NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+            NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY,
             NVML_FI_DEV_NVLINK_LINK_COUNT,
+            NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL,
+            NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL,
+            NVML_FI_DEV_PCIE_REPLAY_COUNTER,
+            NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY,
+            NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY,
+            nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED,
+            nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT,
+            nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG,
+            nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG,
             NVML_FI_DEV_REMAPPED_FAILURE,
             NVML_FI_DEV_REMAPPED_PENDING,
             NVML_GPU_FABRIC_HEALTH_MASK_INCORRECT_CONFIGURATION_NONE,

@@ -12,15 +12,14 @@ use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{self as sys, NvmlLib, field_id};
 
-use super::sample::{CallError, ErrorKind, Fabric, Gpu, NoSample, Sample, XidEvent};
-use super::usage;
+use super::sample::{CallError, ErrorKind, Gpu, NoSample, Sample, XidEvent};
+use super::{links, usage};
 
 /// Far above any real machine. It bounds the work that a garbled count causes.
 const MAX_GPUS: u32 = 64;
-const MAX_LINKS: u64 = 64;
 const EVENT_WAIT_MS: u32 = 60_000;
 
-type Answer<T> = Result<T, NvmlError>;
+pub(super) type Answer<T> = Result<T, NvmlError>;
 
 /// An initialised NVML.
 pub(super) struct Session(ManuallyDrop<Nvml>);
@@ -153,10 +152,10 @@ fn library_version(library: &OsStr) -> Option<String> {
 
 /// Sorts the answers for one GPU into values, unsupported calls and errors.
 #[derive(Default)]
-struct Answers(Vec<CallError>);
+pub(super) struct Answers(Vec<CallError>);
 
 impl Answers {
-    fn optional<T>(&mut self, asked_for: &str, answer: Answer<T>) -> Option<T> {
+    pub fn optional<T>(&mut self, asked_for: &str, answer: Answer<T>) -> Option<T> {
         use NvmlError::*;
         match answer {
             Err(
@@ -186,6 +185,9 @@ impl Answers {
                 }
                 NvmlError::ResetRequired => (ErrorKind::ResetRequired, error.to_string()),
                 NvmlError::InsufficientPower => (ErrorKind::NoPower, error.to_string()),
+                NvmlError::NoPermission | NvmlError::OperatingSystem => {
+                    (ErrorKind::Denied, error.to_string())
+                }
                 NvmlError::UnexpectedVariant(code) => {
                     (ErrorKind::Other, format!("NVML code {code}"))
                 }
@@ -219,6 +221,11 @@ fn read_gpu(nvml: &Nvml, index: u32) -> Gpu {
     let mig = answers
         .optional("its MIG mode", device.mig_mode())
         .map(|mode| mode.current == sys::NVML_DEVICE_MIG_ENABLE);
+    let link_count = links::count(device, &mut answers);
+    let links = links::states(device, link_count, &mut answers);
+    let replays = links::pcie_replays(device);
+    let mut error_counts = links::error_counts(device, &links);
+    error_counts.extend(replays);
     Gpu {
         index,
         name: answers.optional("its name", device.name()),
@@ -248,8 +255,13 @@ fn read_gpu(nvml: &Nvml, index: u32) -> Gpu {
         clock_event_reasons: answers
             .optional("clock events", device.current_throttle_reasons())
             .map(|reasons| reasons.bits()),
-        links: links(device, &mut answers),
-        fabric: answers.optional("its fabric state", fabric(device)),
+        link_count,
+        links,
+        error_counts,
+        pcie: replays
+            .filter(|it| it.value > 0)
+            .and_then(|_| links::pcie(device)),
+        fabric: answers.optional("its fabric state", links::fabric(device)),
         errors: answers.0,
     }
 }
@@ -262,7 +274,7 @@ fn slot(device: &Device) -> Answer<String> {
     ))
 }
 
-fn field(device: &Device, id: u32) -> Answer<u64> {
+pub(super) fn field(device: &Device, id: u32) -> Answer<u64> {
     let sample = device
         .field_values_for(&[FieldId(id)])?
         .pop()
@@ -276,27 +288,6 @@ fn field(device: &Device, id: u32) -> Answer<u64> {
     }
 }
 
-fn links(device: &Device, answers: &mut Answers) -> Vec<(u32, bool)> {
-    let count = answers.optional(
-        "its NVLink count",
-        field(device, field_id::NVML_FI_DEV_NVLINK_LINK_COUNT),
-    );
-    let count = count.map_or(sys::NVML_NVLINK_MAX_LINKS, |count| {
-        count.min(MAX_LINKS) as u32
-    });
-    (0..count)
-        .filter_map(|link| {
-            Some((
-                link,
-                answers.optional(
-                    "an NVLink's state",
-                    device.link_wrapper_for(link).is_active(),
-                )?,
-            ))
-        })
-        .collect()
-}
-
 /// Calls a function that the wrapper lacks, with the device and then the given arguments.
 macro_rules! raw {
     ($device:expr, $function:ident, $($argument:expr),+) => {{
@@ -305,9 +296,10 @@ macro_rules! raw {
         unsafe { function($device.handle(), $($argument),+) }
     }};
 }
+pub(super) use raw;
 
 /// The `NVML_STRUCT_VERSION` macro of nvml.h.
-const fn struct_version<T>(version: u32) -> u32 {
+pub(super) const fn struct_version<T>(version: u32) -> u32 {
     size_of::<T>() as u32 | version << 24
 }
 
@@ -382,29 +374,4 @@ fn repair_pending(device: &Device) -> Answer<bool> {
     };
     nvml_try(raw!(device, nvmlDeviceGetRepairStatus, &mut status))?;
     Ok(status.bChannelRepairPending != 0 || status.bTpcRepairPending != 0)
-}
-
-fn fabric(device: &Device) -> Answer<Fabric> {
-    // Version 2 is the one that every driver since 550 takes. Version 3 only appends to it.
-    let versioned = || {
-        // SAFETY: the struct holds only integers.
-        let mut info: sys::nvmlGpuFabricInfo_v3_t = unsafe { mem::zeroed() };
-        info.version = struct_version::<sys::nvmlGpuFabricInfo_v2_t>(2);
-        nvml_try(raw!(device, nvmlDeviceGetGpuFabricInfoV, &mut info))?;
-        Ok(Fabric {
-            state: info.state.into(),
-            status: info.status,
-            health_mask: info.healthMask,
-        })
-    };
-    versioned().or_else(|_: NvmlError| {
-        // SAFETY: the struct holds only integers.
-        let mut info: sys::nvmlGpuFabricInfo_t = unsafe { mem::zeroed() };
-        nvml_try(raw!(device, nvmlDeviceGetGpuFabricInfo, &mut info))?;
-        Ok(Fabric {
-            state: info.state.into(),
-            status: info.status,
-            health_mask: 0,
-        })
-    })
 }

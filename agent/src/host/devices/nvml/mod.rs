@@ -4,6 +4,7 @@
 
 mod calls;
 mod child;
+mod links;
 mod sample;
 mod usage;
 
@@ -14,17 +15,21 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 pub use child::serve;
+#[cfg(test)]
+pub use sample::ErrorCount;
 use sample::Message;
-pub use sample::{ErrorKind, Gpu, MigInstance, NoSample, Sample, XidEvent};
+pub use sample::{Counter, ErrorKind, Fabric, Gpu, MigInstance, NoSample, Sample, XidEvent};
 
 use crate::host::Root;
 use crate::host::state::RUNTIME_FOLDER;
 
 pub const CHILD_COMMAND: &str = "nvml-child";
 const MESSAGE_LIMIT: u64 = 1 << 20;
+/// How long a complete sample waits for NVML to shut down.
+const SHUTDOWN_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Job {
@@ -99,23 +104,29 @@ impl Running {
 pub async fn sample(root: &Root, time_limit: Duration) -> Result<Sample, NoSample> {
     let mut child = Running::start(root, Job::Sample)
         .map_err(|error| NoSample::Failed(format!("its probe did not start: {error}")))?;
-    let (mut stage, mut result) = ("starting".to_owned(), None);
-    let ended = timeout(time_limit, async {
+    let (mut stage, deadline) = ("starting".to_owned(), Instant::now() + time_limit);
+    let read = timeout_at(deadline, async {
         while let Some(message) = child.next().await {
             match message {
                 Message::Stage(next) => stage = next,
-                Message::Done(done) => result = Some(done),
+                Message::Done(done) => return Ok(done),
                 Message::Xid(_) => {}
             }
         }
-        child
-            .process
-            .wait()
-            .await
-            .map_or_else(|error| error.to_string(), |status| status.to_string())
+        let ended = child.process.wait().await;
+        Err(ended.map_or_else(|error| error.to_string(), |status| status.to_string()))
     });
-    match ended.await {
-        Ok(status) => result.unwrap_or(Err(NoSample::Crashed { status, stage })),
+    match read.await {
+        Ok(Ok(done)) => {
+            // A slow shutdown goes on behind our back, until the same deadline.
+            let ending = tokio::spawn(timeout_at(deadline, async move {
+                while child.next().await.is_some() {}
+                child.process.wait().await
+            }));
+            let _ = timeout_at(Instant::now() + SHUTDOWN_WAIT, ending).await;
+            done
+        }
+        Ok(Err(status)) => Err(NoSample::Crashed { status, stage }),
         Err(_) => Err(NoSample::Hung {
             seconds: time_limit.as_secs(),
             stage,

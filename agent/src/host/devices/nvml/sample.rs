@@ -55,10 +55,34 @@ pub struct Gpu {
     pub repair_pending: Option<bool>,
     pub recovery_action: Option<u64>,
     pub clock_event_reasons: Option<u64>,
+    /// How many NVLinks NVML says that it has.
+    pub link_count: Option<u32>,
     /// Each NVLink that exists, with whether it is up.
     pub links: Vec<(u32, bool)>,
     pub fabric: Option<Fabric>,
+    pub error_counts: Vec<ErrorCount>,
+    /// The best that its PCIe link can do, as generation and lanes. Read only once there are replays.
+    pub pcie: Option<(u32, u32)>,
     pub errors: Vec<CallError>,
+}
+
+/// Errors that the hardware has corrected since the driver loaded, or since someone reset the count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ErrorCount {
+    pub counter: Counter,
+    /// The NVLink, unless it is the whole GPU's.
+    pub link: Option<u32>,
+    pub value: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Counter {
+    LinkRecoveries,
+    LinkReplays,
+    LinkBadPackets,
+    LinkCrcErrors,
+    LinkSymbolErrors,
+    PcieReplays,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -73,6 +97,8 @@ pub struct Fabric {
     pub state: u32,
     pub status: u32,
     pub health_mask: u32,
+    /// 0 where the driver gives none.
+    pub summary: u32,
 }
 
 /// A call that failed for another reason than being unsupported.
@@ -86,6 +112,8 @@ pub struct CallError {
 /// Ordered from the vaguest to the gravest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ErrorKind {
+    /// We may not ask, which says nothing of the GPU.
+    Denied,
     Other,
     ResetRequired,
     NoPower,

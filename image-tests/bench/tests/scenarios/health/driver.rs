@@ -65,15 +65,23 @@ async fn kubelet_waits_for_a_driver_and_a_fabric_manager_that_appear_late() -> R
     let kubelet = node.sh(&format!("{since} kubelet")).await?;
     assert!((1..kubelet.parse::<u64>()?).contains(&manager.parse()?));
 
-    // With the setup over, no unit means that fabric manager runs elsewhere.
+    // With the setup over, nothing is left that could start it.
     node.sh("systemctl disable --now nvidia-fabricmanager
         rm /usr/lib/systemd/system/nvidia-fabricmanager.service; systemctl daemon-reload")
         .await?;
     let absent = finding(&node, "fabric-manager").await?;
     assert!(
-        absent.starts_with("FabricManagerNotInstalled/none"),
+        absent.starts_with("FabricManagerNotInstalled/image"),
         "{absent}"
     );
+
+    // A process outside the unit will do, as in a container.
+    node.sh("cp /bin/sleep /usr/bin/nv-fabricmanager
+        systemd-run --unit elsewhere --service-type exec /usr/bin/nv-fabricmanager infinity")
+        .await?;
+    let elsewhere = finding(&node, "fabric-manager").await?;
+    assert!(elsewhere.starts_with("Passed/"), "{elsewhere}");
+    node.sh("systemctl stop elsewhere").await?;
 
     let broken = "[Service]\nExecStart=\nExecStart=/bin/false\nRestart=no\n";
     node.write("/run/systemd/system/nvidia-setup.service.d/z.conf", broken)

@@ -4,9 +4,11 @@
 //! An output pointer is declared as `&mut T`, which has a pointer's ABI: as
 //! with the real library, the caller must pass a valid one.
 
+mod events;
+mod usage;
+
 use std::ffi::{c_char, c_int};
 use std::io::Write;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{env, fs, process, slice, thread};
 
@@ -20,10 +22,7 @@ use crate::{Gpu, Machine, SCENARIO_VARIABLE};
 /// instance's index, plus one, above [`MIG_SHIFT`].
 type Handle = usize;
 const MIG_SHIFT: u32 = 16;
-const MIG_SLOTS: u32 = 7;
 type Answer = Result<(), nvmlReturn_t>;
-
-static EVENTS_DELIVERED: AtomicUsize = AtomicUsize::new(0);
 
 fn load() -> Option<Machine> {
     let text = fs::read(env::var_os(SCENARIO_VARIABLE)?).ok()?;
@@ -185,66 +184,6 @@ extern "C" fn nvmlDeviceGetSerial(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetMaxMigDeviceCount(device: Handle, count: &mut u32) -> nvmlReturn_t {
-    on_gpu("nvmlDeviceGetMaxMigDeviceCount", device, |gpu| {
-        put(count, Some(gpu.mig.map_or(0, |_| MIG_SLOTS)))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(
-    device: Handle,
-    index: u32,
-    instance: &mut Handle,
-) -> nvmlReturn_t {
-    on_gpu(
-        "nvmlDeviceGetMigDeviceHandleByIndex",
-        device,
-        |gpu| match gpu.mig {
-            None => Err(NOT_SUPPORTED),
-            Some(_) if index >= MIG_SLOTS => Err(INVALID_ARGUMENT),
-            Some(true) if (index as usize) < gpu.mig_instances.len() => {
-                put(instance, Some(device | (index as usize + 1) << MIG_SHIFT))
-            }
-            Some(_) => Err(nvmlReturn_enum_NVML_ERROR_NOT_FOUND),
-        },
-    )
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
-    device: Handle,
-    count: &mut u32,
-    list: *mut nvmlProcessInfo_t,
-) -> nvmlReturn_t {
-    let function = "nvmlDeviceGetComputeRunningProcesses_v3";
-    on_gpu_or_instance(function, device, |gpu, instance| {
-        let running = match instance {
-            Some(index) => *gpu.mig_instances.get(index).ok_or(INVALID_ARGUMENT)?,
-            None => gpu.processes + gpu.mig_instances.iter().sum::<u32>(),
-        };
-        if std::mem::replace(count, running) < running {
-            return Err(INSUFFICIENT_SIZE);
-        }
-        for index in 0..running {
-            // SAFETY: the caller's list has room for at least `running` entries.
-            unsafe { (*list.add(index as usize)).pid = 1000 + index };
-        }
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
-    device: Handle,
-    count: &mut u32,
-    _list: *mut nvmlProcessInfo_t,
-) -> nvmlReturn_t {
-    let function = "nvmlDeviceGetGraphicsRunningProcesses_v3";
-    on_gpu_or_instance(function, device, |_, _| put(count, Some(0)))
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetPciInfo_v3(device: Handle, info: &mut nvmlPciInfo_t) -> nvmlReturn_t {
     on_gpu("nvmlDeviceGetPciInfo_v3", device, |gpu| {
         let mut parts = gpu
@@ -371,8 +310,44 @@ fn field(gpu: &Gpu, id: u32) -> Option<u32> {
         NVML_FI_DEV_REMAPPED_PENDING => remap.map(|remap| remap.pending.into()),
         NVML_FI_DEV_REMAPPED_FAILURE => remap.map(|remap| remap.failed.into()),
         NVML_FI_DEV_GET_GPU_RECOVERY_ACTION => gpu.recovery_action,
+        NVML_FI_DEV_PCIE_REPLAY_COUNTER => gpu.pcie_replays,
         _ => None,
     }
+}
+
+/// `scope` is a link, or all of them. The fields older than that convention are totals.
+fn link_errors(gpu: &Gpu, id: u32, scope: u32) -> Result<u64, nvmlReturn_t> {
+    let is_total = scope == u32::MAX || id <= NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL;
+    if !is_total && scope as usize >= gpu.links.len() {
+        return Err(INVALID_ARGUMENT);
+    }
+    let counts = gpu.link_errors.iter();
+    let counts = counts.filter(|(field, link, _)| *field == id && (is_total || *link == scope));
+    Ok(counts.map(|(.., count)| count).sum())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetPcieReplayCounter(device: Handle, count: &mut u32) -> nvmlReturn_t {
+    on_gpu("nvmlDeviceGetPcieReplayCounter", device, |gpu| {
+        put(count, gpu.pcie_replays)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMaxPcieLinkGeneration(
+    device: Handle,
+    generation: &mut u32,
+) -> nvmlReturn_t {
+    on_gpu("nvmlDeviceGetMaxPcieLinkGeneration", device, |_| {
+        put(generation, Some(4))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMaxPcieLinkWidth(device: Handle, lanes: &mut u32) -> nvmlReturn_t {
+    on_gpu("nvmlDeviceGetMaxPcieLinkWidth", device, |_| {
+        put(lanes, Some(16))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -384,6 +359,13 @@ extern "C" fn nvmlDeviceGetFieldValues(
     on_gpu("nvmlDeviceGetFieldValues", device, |gpu| {
         // SAFETY: the caller passes an array of `count` values.
         for value in unsafe { slice::from_raw_parts_mut(values, count as usize) } {
+            if gpu.link_error_fields.contains(&value.fieldId) {
+                let count = link_errors(gpu, value.fieldId, value.scopeId);
+                value.nvmlReturn = count.err().unwrap_or(SUCCESS);
+                value.valueType = nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+                value.value.ullVal = count.unwrap_or(0);
+                continue;
+            }
             let found = field(gpu, value.fieldId);
             value.nvmlReturn = found.map_or(NOT_SUPPORTED, |_| SUCCESS);
             value.valueType = nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT;
@@ -424,11 +406,22 @@ extern "C" fn nvmlDeviceGetRepairStatus(
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetGpuFabricInfoV(
     device: Handle,
-    info: &mut nvmlGpuFabricInfo_v2_t,
+    versioned: *mut nvmlGpuFabricInfo_v3_t,
 ) -> nvmlReturn_t {
     on_gpu("nvmlDeviceGetGpuFabricInfoV", device, |gpu| {
-        expect_version::<nvmlGpuFabricInfo_v2_t>(info.version, 2)?;
         let fabric = gpu.fabric.as_ref().ok_or(NOT_SUPPORTED)?;
+        // SAFETY: version 3 starts as version 2 does, and is written only if the caller says that it has one.
+        let info = unsafe {
+            let version = (*versioned.cast::<nvmlGpuFabricInfo_v2_t>()).version;
+            match (
+                fabric.summary,
+                expect_version::<nvmlGpuFabricInfo_v3_t>(version, 3),
+            ) {
+                (Some(summary), Ok(())) => (*versioned).healthSummary = summary,
+                _ => expect_version::<nvmlGpuFabricInfo_v2_t>(version, 2)?,
+            }
+            &mut *versioned.cast::<nvmlGpuFabricInfo_v2_t>()
+        };
         (info.state, info.status, info.healthMask) =
             (fabric.state, fabric.status, fabric.health_mask);
         Ok(())
@@ -440,46 +433,4 @@ fn expect_version<T>(given: u32, version: u32) -> Answer {
     (given == expected)
         .then_some(())
         .ok_or(nvmlReturn_enum_NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlEventSetCreate(set: &mut usize) -> nvmlReturn_t {
-    call("nvmlEventSetCreate", |machine| {
-        // As with the real library, what happened before is not delivered.
-        EVENTS_DELIVERED.store(machine.xid_events.len(), Ordering::Relaxed);
-        note_caller("listeners");
-        put(set, Some(1))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlEventSetFree(_set: usize) -> nvmlReturn_t {
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceRegisterEvents(device: Handle, _types: u64, _set: usize) -> nvmlReturn_t {
-    on_gpu("nvmlDeviceRegisterEvents", device, |_| Ok(()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlEventSetWait_v2(
-    _set: usize,
-    event: &mut nvmlEventData_t,
-    timeout_ms: u32,
-) -> nvmlReturn_t {
-    call("nvmlEventSetWait_v2", |machine| {
-        let Some(&(index, code)) = machine
-            .xid_events
-            .get(EVENTS_DELIVERED.load(Ordering::Relaxed))
-        else {
-            thread::sleep(Duration::from_millis(timeout_ms.min(500).into()));
-            return Err(TIMEOUT);
-        };
-        EVENTS_DELIVERED.fetch_add(1, Ordering::Relaxed);
-        event.device = std::ptr::without_provenance_mut(index + 1);
-        event.eventType = nvmlEventTypeXidCriticalError.into();
-        event.eventData = code;
-        Ok(())
-    })
 }
