@@ -11,6 +11,7 @@ use regex_lite::Regex;
 
 use super::doctor::Diagnosis;
 use super::status;
+use crate::health::evidence;
 use crate::host::{Root, journal};
 use crate::kubelet::KUBELET_ENVIRONMENT;
 use crate::proxy;
@@ -60,6 +61,7 @@ pub async fn write(root: &Root, diagnosis: &Diagnosis, path: &Path) -> Result<()
                 .map(|text| (format!("files{file}"), text)),
         );
     }
+    members.extend(evidence::files(root));
 
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     for (name, text) in members {

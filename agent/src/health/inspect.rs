@@ -14,6 +14,7 @@ use crate::settings::Settings;
 pub struct Inspection {
     pub checks: Vec<Check>,
     pub labels: BTreeMap<String, String>,
+    pub inventory: Inventory,
     pub expected: Expected,
     /// Whether the machine has, or should have, a GPU.
     pub has_gpus: bool,
@@ -50,6 +51,7 @@ impl Inspector {
             let inspection = Inspection {
                 checks: super::judge(&seen, &settings),
                 labels: Inventory::of(&seen).labels(),
+                inventory: Inventory::of(&seen),
                 has_gpus: seen.has_gpus(),
                 nvml_lists_gpus: !seen.gpus().is_empty(),
                 has_mig: seen.gpus().iter().any(|gpu| gpu.mig.is_some()),

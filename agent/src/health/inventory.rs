@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::gpu::product_name;
 use super::observe::Observation;
@@ -16,6 +16,17 @@ pub struct Inventory {
     /// By the PCI bus, so that it holds whatever state the driver is in.
     #[serde(skip)]
     gpu_present: bool,
+    #[serde(skip)]
+    pub boards: Vec<Board>,
+}
+
+/// What tells one GPU from every other, for AWS support.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Board {
+    pub pci: String,
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub serial: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -38,7 +49,16 @@ impl Inventory {
             memory_mib: gpu.memory_bytes.map(|bytes| bytes >> 20),
             mig: gpu.mig == Some(true),
         });
+        let boards = seen.gpus().iter().filter_map(|gpu| {
+            Some(Board {
+                pci: gpu.slot.clone()?,
+                name: gpu.name.clone(),
+                uuid: gpu.uuid.clone(),
+                serial: gpu.serial.clone(),
+            })
+        });
         Self {
+            boards: boards.collect(),
             gpu_present: seen.pci_gpus().next().is_some(),
             instance_type: seen.expected.instance_type.clone(),
             driver_version: seen.driver_version().map(str::to_owned),

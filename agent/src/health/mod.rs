@@ -6,6 +6,7 @@
 pub mod conditions;
 pub mod control;
 mod efa;
+pub mod evidence;
 pub mod gate;
 mod gpu;
 mod inspect;
@@ -19,10 +20,10 @@ use serde::Serialize;
 
 pub use gpu::DRIVER;
 pub use inspect::{Inspection, Inspector};
-pub use inventory::Inventory;
+pub use inventory::{Board, Inventory};
 pub use observe::Expected;
 use observe::{Observation, Observer};
-pub use report::{Check, Class, Status, Verdict, gravest};
+pub use report::{Check, Class, Status, Suspect, Verdict, gravest};
 #[cfg(any(test, feature = "fuzz"))]
 pub use xid::fuzz;
 

@@ -69,6 +69,7 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
         let events = &EventQueue::default();
         let (reporter, posts) = Reporter::new(events);
         let node = &watch::Sender::new(None);
+        let kept = &act::evidence::Kept::default();
         let drainer = Drainer {
             root,
             cluster,
@@ -139,8 +140,12 @@ impl<K: Cluster, C: Cloud, H: Host> Daemon<'_, K, C, H> {
                 act::hooks::serve(cloud, events, &out.intent, inbox),
             ),
             task(
+                "keeping evidence",
+                act::evidence::keep(root, host, &out.intent, kept),
+            ),
+            task(
                 "repairing",
-                act::repair::carry_out(root, cloud, host, events, &out.intent, inbox),
+                act::repair::carry_out(root, cloud, host, events, &out.intent, kept, inbox),
             ),
             task(
                 "raising Events",

@@ -13,6 +13,7 @@ use crate::health::xid::Follower;
 use crate::health::{Expected, Inspection, Inspector};
 use crate::host::Root;
 use crate::host::clock::Clock;
+use crate::host::devices::nvidia::bug_report;
 use crate::host::systemd::Systemd;
 use crate::interruption::lifecycle;
 use crate::interruption::metadata::{Feed, Reading};
@@ -39,6 +40,8 @@ pub trait Host {
     async fn follow_kernel_log(&self) -> Follower;
     /// Keeps the GPUs open for as long as it is polled.
     async fn listen_to_nvml(&self, follower: &Follower);
+    /// Leaves NVIDIA's bug report in this folder, and says how that went.
+    async fn report_bug(&self, folder: &str, time_limit: Duration) -> Result<String>;
     /// Calls `record` once a reboot can be asked for, and asks for none if that fails.
     async fn reboot(&self, record: impl FnOnce() -> Result<()>) -> Result<()>;
     async fn join_if_put_off(&self) -> Result<()>;
@@ -132,6 +135,10 @@ impl Host for Instance {
 
     async fn listen_to_nvml(&self, follower: &Follower) {
         follower.listen(&self.root).await;
+    }
+
+    async fn report_bug(&self, folder: &str, time_limit: Duration) -> Result<String> {
+        bug_report::collect(&self.root, folder, time_limit).await
     }
 
     async fn reboot(&self, record: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! NVIDIA's kernel module and fabric manager, as they show without NVML.
 
+pub mod bug_report;
+
 use std::fmt;
 
 use super::attribute;

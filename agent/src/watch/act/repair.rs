@@ -6,6 +6,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::evidence::{self, Kept};
 use crate::cluster::events::{EventQueue, EventReason};
 use crate::host::{Root, boot, state};
 use crate::retry::{Pace, Retrier};
@@ -23,6 +24,7 @@ pub async fn carry_out(
     host: &impl Host,
     events: &EventQueue,
     intent: &watch::Sender<Intent>,
+    kept: &Kept,
     inbox: &Inbox,
 ) {
     let attempt = async |step| -> Result<()> {
@@ -52,6 +54,7 @@ pub async fn carry_out(
             let Some(repair) = repair.filter(|&repair| done != Some(repair)) else {
                 return;
             };
+            evidence::wait(intent, kept).await;
             announce(repair, events);
             let _ = tokio::join!(sleep(LAST_WORDS), timeout(LAST_EVENTS, events.flushed()));
             let (mut retrier, mut has_failed) =

@@ -2,13 +2,17 @@
 //!
 //! One bad reading never evicts a pod: a hardware fault that a check finds
 //! cordons at once, and condemns when the next check finds one too. Any other
-//! trouble only ever cordons, and on a node in service only when it repeats.
+//! trouble only ever cordons, and on a node in service only when it repeats,
+//! until `lasting` finds that one device has had it for too long.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::lasting::{Lasting, Round};
 use crate::health::gate::GateVerdict;
-use crate::health::{self, Check, Class, Status, gravest, xid};
+use crate::health::{self, Board, Check, Class, Status, gravest, xid};
 use crate::host::state::Stored;
 use crate::settings::Reason;
 use crate::settings::health::OnFailure;
@@ -60,6 +64,12 @@ pub struct Findings {
     /// Whether that is the first trouble after a clean check.
     first_trouble: bool,
     confirmed: Vec<Check>,
+    lasting: Lasting,
+    /// `health.escalate_after_seconds`, as it last was.
+    #[serde(skip)]
+    escalate_after: Option<Duration>,
+    /// Every GPU that has been seen in this boot, since one that is lost no longer says which it is.
+    boards: Vec<Board>,
 }
 
 impl Stored for Findings {
@@ -97,7 +107,40 @@ impl Findings {
         (self.has_verdict, self.first_trouble) = (true, false);
         self.confirmed
             .retain(|fault| !self.tolerated.contains(&fault.key()));
+        self.lasting
+            .forget(|fault| self.tolerated.contains(&fault.key()));
+        if gate.expected.gpus > Some(0) {
+            self.lasting.note_if_working(&gate.findings, None);
+        }
         true
+    }
+
+    /// Follows each device's trouble through time. `has_gpus` is whether NVML lists any.
+    pub fn track(&mut self, round: Round, has_gpus: bool) {
+        if has_gpus {
+            self.lasting
+                .note_if_working(round.checks, round.driver_version);
+        }
+        self.lasting
+            .checked(round, &self.tolerated, self.escalate_after);
+    }
+
+    pub fn escalate_after(&mut self, limit: Option<Duration>) {
+        self.escalate_after = limit;
+    }
+
+    pub fn note_boards(&mut self, seen: &[Board]) {
+        for board in seen {
+            match self.boards.iter_mut().find(|known| known.pci == board.pci) {
+                Some(known) if board.serial.is_some() => known.clone_from(board),
+                Some(_) => {}
+                None => self.boards.push(board.clone()),
+            }
+        }
+    }
+
+    pub fn boards(&self) -> &[Board] {
+        &self.boards
     }
 
     pub fn checked(&mut self, checks: &[Check]) {
@@ -139,6 +182,7 @@ impl Findings {
             return false;
         }
         self.confirmed.clear();
+        self.lasting.forget(|_| true);
         if out_of_service {
             self.latest = vec![Check::unknown(
                 "verdict",
@@ -155,6 +199,8 @@ impl Findings {
         for findings in [&mut self.latest, &mut self.confirmed] {
             findings.retain(|finding| !reasons.contains(&finding.reason.to_string()));
         }
+        self.lasting
+            .forget(|finding| reasons.contains(&finding.reason.to_string()));
     }
 
     pub fn has_verdict(&self) -> bool {
@@ -169,22 +215,22 @@ impl Findings {
     /// `logged` are the kernel log's faults, which need no second opinion.
     pub fn assess(&self, logged: &[Check], policy: OnFailure) -> Assessment {
         let mut findings: Vec<Check> = Vec::new();
-        for finding in logged.iter().chain(&self.confirmed).chain(&self.latest) {
+        let (verdicts, flapping) = (
+            self.lasting.verdicts(self.escalate_after),
+            self.lasting.flapping(),
+        );
+        let certain = || logged.iter().chain(&self.confirmed).chain(&verdicts);
+        let standing = || certain().chain(&flapping);
+        for finding in standing().chain(&self.latest) {
             if finding.is_finding() && !findings.iter().any(|known| known.key() == finding.key()) {
                 findings.push(finding.clone());
             }
         }
-        let condemning = gravest(
-            logged
-                .iter()
-                .chain(&self.confirmed)
-                .filter(|check| self.is_urgent(check)),
-        )
-        .cloned();
+        let condemning = gravest(certain().filter(|check| self.is_urgent(check))).cloned();
         let cordons = |finding: &&Check| {
             let deferred = finding.class == Some(Class::Deferred);
-            self.is_urgent(finding)
-                || (policy != OnFailure::Join && (deferred || !self.first_trouble))
+            let is_in_doubt = self.first_trouble && !standing().any(|it| it == *finding);
+            self.is_urgent(finding) || (policy != OnFailure::Join && (deferred || !is_in_doubt))
         };
         let fault = |check: &Check, hardware| Fault {
             reason: check.reason,
@@ -229,162 +275,4 @@ fn is_blind(checks: &[Check]) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::health::Expected;
-
-    fn clean() -> Check {
-        Check::pass("ecc", "fine")
-    }
-
-    fn hung() -> Check {
-        Check::unknown(health::DRIVER, Reason::DriverHung, "no answer")
-    }
-
-    /// Faults on different devices are different faults.
-    fn fail(class: Class, device: &str) -> Check {
-        Check::fail("ecc", class, Reason::NvidiaDoubleBitError, "seen").on(device)
-    }
-
-    fn after_gate(found: &[Check], policy: OnFailure) -> Findings {
-        let mut findings = Findings::default();
-        findings.follow(
-            &GateVerdict {
-                at: Timestamp::UNIX_EPOCH,
-                findings: found.into(),
-                expected: Expected::default(),
-            },
-            policy,
-        );
-        findings
-    }
-
-    /// One letter for the health after each check.
-    fn course(gate: &[Check], policy: OnFailure, rounds: &[Check]) -> String {
-        let mut findings = after_gate(gate, policy);
-        let next = |check: &Check| {
-            findings.checked(std::slice::from_ref(check));
-            // Every step also survives a restart.
-            findings = serde_json::from_value(serde_json::to_value(&findings).unwrap()).unwrap();
-            match findings.assess(&[], policy).health {
-                NodeHealth::Fit | NodeHealth::Faulty(_) => 'F',
-                NodeHealth::Quarantined(_) => 'Q',
-                NodeHealth::Evacuating(_) => 'E',
-            }
-        };
-        rounds.iter().map(next).collect()
-    }
-
-    fn in_service(rounds: &[Check]) -> String {
-        course(&[], OnFailure::Quarantine, rounds)
-    }
-
-    #[test]
-    fn an_outage_cordons_when_it_repeats_and_clears_when_it_ends() {
-        assert_eq!(
-            in_service(&[hung(), clean(), hung(), hung(), hung(), clean()]),
-            "FFFQQF"
-        );
-    }
-
-    #[test]
-    fn a_node_that_failed_the_gate_gets_no_benefit_of_the_doubt() {
-        assert_eq!(
-            course(&[hung()], OnFailure::Quarantine, &[hung(), clean()]),
-            "QF"
-        );
-    }
-
-    #[test]
-    fn a_hardware_fault_needs_a_second_look_and_outlasts_a_blind_one() {
-        let fault = || fail(Class::Reboot, "A");
-        assert_eq!(
-            in_service(&[fault(), clean(), fault(), fault(), hung(), clean()]),
-            "QFQEEF"
-        );
-    }
-
-    #[test]
-    fn faults_that_take_turns_keep_the_node_condemned() {
-        let (a, b) = (|| fail(Class::Reboot, "A"), || fail(Class::Replace, "B"));
-        assert_eq!(in_service(&[a(), b(), a(), b()]), "QEEE");
-    }
-
-    #[test]
-    fn joining_anyway_tolerates_the_gates_faults_but_not_new_hardware_faults() {
-        let (old, new) = (
-            || fail(Class::Replace, "Old"),
-            || fail(Class::Reboot, "New"),
-        );
-        assert_eq!(
-            course(
-                &[old()],
-                OnFailure::Join,
-                &[old(), old(), hung(), hung(), new(), new()]
-            ),
-            "FFFFQE"
-        );
-    }
-
-    #[test]
-    fn a_logged_fault_condemns_at_once_unless_it_can_wait() {
-        let findings = after_gate(&[], OnFailure::Quarantine);
-        let health = |class| {
-            findings
-                .assess(&[fail(class, "Xid")], OnFailure::Quarantine)
-                .health
-        };
-        assert!(matches!(health(Class::Reboot), NodeHealth::Evacuating(_)));
-        assert!(matches!(
-            health(Class::Deferred),
-            NodeHealth::Quarantined(_)
-        ));
-    }
-
-    #[test]
-    fn a_passing_check_erases_no_failure_of_another_kind() {
-        let other = |class| Check::fail("nvlink", class, Reason::NvidiaNVLinkError, "seen");
-        let mended = || Check::pass("nvlink", "fine");
-        assert_eq!(
-            in_service(&[other(Class::Deferred), clean(), hung(), clean(), mended()]),
-            "QQQQF"
-        );
-        assert_eq!(
-            course(
-                &[other(Class::Reboot)],
-                OnFailure::Quarantine,
-                &[clean(), mended()]
-            ),
-            "QF"
-        );
-        let rounds = [
-            other(Class::Reboot),
-            other(Class::Reboot),
-            fail(Class::Reboot, "A"),
-            clean(),
-            mended(),
-        ];
-        assert_eq!(in_service(&rounds), "QEEEF");
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(256))]
-
-        #[test]
-        fn only_repeated_hardware_faults_evict_and_a_clean_check_always_frees(
-            rounds in prop::collection::vec(prop::sample::select(vec![
-                clean(), hung(), fail(Class::Transient, "T"), fail(Class::Image, "I"),
-                fail(Class::Deferred, "D"), fail(Class::Reboot, "R"), fail(Class::Replace, "X"),
-            ]), 1..20),
-        ) {
-            for (index, health) in in_service(&rounds).chars().enumerate() {
-                let repeated = rounds[..=index].windows(2).any(|pair| pair.iter().all(Check::is_urgent));
-                prop_assert!(health != 'E' || repeated);
-                prop_assert!(health == 'F' || rounds[index].is_finding());
-                prop_assert!(health != 'F' || !rounds[index].is_urgent());
-            }
-        }
-    }
-}
+mod tests;

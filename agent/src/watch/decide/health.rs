@@ -7,15 +7,20 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::News;
 use super::findings::{Assessment, Findings, NodeHealth};
+use super::lasting::Round;
 use crate::cluster::Condition;
 use crate::health::control::Clear;
+use crate::health::evidence::Evidence;
 use crate::health::gate::GateVerdict;
 use crate::health::xid::Ledger;
 use crate::health::{Expected, Inspection, Status, conditions};
+use crate::settings::Reason;
 use crate::settings::health::{Health as Settings, HealthAction, XidClass};
 
 /// The longest wait for the next check while something is wrong.
 const TROUBLED_INTERVAL: Duration = Duration::from_secs(10);
+/// What a check may take beside its probe.
+const CHECK_SLACK: Duration = Duration::from_secs(15);
 /// A node out of service still costs money, so it says so this often.
 const REMINDER: SignedDuration = SignedDuration::from_mins(10);
 
@@ -36,6 +41,8 @@ pub struct Health {
     pub round: u64,
     checking: bool,
     next_check: Option<Timestamp>,
+    /// When the last check ended, and the longest that the next can take to follow it.
+    last_check: Option<(Timestamp, Duration)>,
     /// Within what `health.action` allows. `None` before the first verdict.
     pub assessment: Option<Assessment>,
     shows_repair_condition: bool,
@@ -85,6 +92,7 @@ impl Health {
         let cleared = clear.is_some_and(|clear| self.findings.clear(clear.at, out_of_service));
         let toggled = self.paused.replace(paused).unwrap_or(false) != paused;
         if cleared || toggled {
+            self.last_check = None;
             self.check_by(now);
         }
         toggled.then_some(News::Paused(paused))
@@ -103,7 +111,22 @@ impl Health {
         now: Timestamp,
     ) -> Vec<News> {
         let (interval, mut news) = (settings.interval_seconds.duration(), Vec::new());
+        let elapsed = self.last_check.take().and_then(|(at, longest)| {
+            Duration::try_from(now.duration_since(at))
+                .ok()
+                .filter(|gap| *gap <= longest)
+        });
         if let Some(mut seen) = seen {
+            let logged = self.xids.checks(settings);
+            let round = Round {
+                checks: &seen.checks,
+                elapsed: elapsed.unwrap_or_default(),
+                driver_version: seen.inventory.driver_version.as_deref(),
+                start_has_failed: logged.iter().any(|it| it.reason == Reason::GpuInitFailed),
+            };
+            self.findings.escalate_after(settings.escalate_after());
+            self.findings.track(round, seen.nvml_lists_gpus);
+            self.findings.note_boards(&seen.inventory.boards);
             self.findings.checked(&seen.checks);
             self.sightings
                 .retain(|_, at| now < *at + REMINDER + interval);
@@ -120,13 +143,15 @@ impl Health {
             self.last_seen = Some(seen);
         }
         self.checking = false;
-        self.check_by(
-            now + if self.findings.is_troubled() {
-                interval.min(TROUBLED_INTERVAL)
-            } else {
-                interval
-            },
-        );
+        let wait = match self.findings.is_troubled() {
+            true => interval.min(TROUBLED_INTERVAL),
+            false => interval,
+        };
+        self.check_by(now + wait);
+        self.last_check = Some((
+            now,
+            wait + settings.probe_timeout_seconds.duration() + CHECK_SLACK,
+        ));
         news
     }
 
@@ -150,6 +175,7 @@ impl Health {
         }
 
         self.findings.ignore(&settings.ignore);
+        self.findings.escalate_after(settings.escalate_after());
         let assessment = self
             .findings
             .assess(&self.xids.checks(settings), settings.on_failure);
@@ -204,6 +230,23 @@ impl Health {
         std::iter::once(conditions::own(findings))
             .chain(for_repair)
             .collect()
+    }
+
+    /// What AWS support would ask about the condemnation that began at `since`.
+    pub fn evidence(&self, since: Timestamp) -> Option<Evidence> {
+        let assessment = self.assessment.as_ref()?;
+        Some(Evidence {
+            condemned_at: since,
+            fault: assessment.condemning.clone()?,
+            findings: assessment.findings.clone(),
+            instance_type: self.expected.instance_type.clone(),
+            driver_version: self
+                .last_seen
+                .as_ref()
+                .and_then(|it| it.inventory.driver_version.clone()),
+            gpus: self.findings.boards().into(),
+            kernel_log: self.xids.lines(),
+        })
     }
 
     /// Listening to NVML keeps the GPUs open, which blocks the reset that a fault may

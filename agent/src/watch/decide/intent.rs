@@ -9,6 +9,7 @@ use super::repair::{self, Repair, Step};
 use super::{Machine, NodeHealth};
 use crate::cluster::{Balancers, Cause, Condition, CordonChange};
 use crate::drain::{Deadline, DrainReason, Goal, Order};
+use crate::health::evidence::Evidence;
 use crate::interruption::Kind;
 use crate::interruption::lifecycle::Target;
 use crate::settings::health::HealthAction;
@@ -27,6 +28,10 @@ pub struct Intent {
     pub hooks: Option<HookTask>,
     pub hook_names: Lifecycle,
     pub repair: Option<Repair>,
+    /// What to keep of the condemnation that stands.
+    pub evidence: Option<Evidence>,
+    /// An operator has asked that nothing opens the GPUs.
+    pub is_paused: bool,
 }
 
 /// What the Node should show. What is not known yet is left out.
@@ -72,6 +77,12 @@ impl Machine {
             hooks: self.hook_task(now),
             hook_names: settings.lifecycle.clone(),
             repair: self.repair(now),
+            evidence: self
+                .notices
+                .memory
+                .evacuating_since
+                .and_then(|since| self.health.evidence(since)),
+            is_paused: self.health.is_paused(),
         }
     }
 

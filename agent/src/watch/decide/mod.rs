@@ -6,6 +6,7 @@ mod event;
 mod findings;
 mod health;
 mod intent;
+mod lasting;
 mod notices;
 mod repair;
 mod scale_in;

@@ -1,6 +1,7 @@
 //! The whole daemon under paused time, in a world that is all in memory but for its files.
 
 mod courses;
+mod evidence;
 mod owners;
 mod rules;
 mod script;

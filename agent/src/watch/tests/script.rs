@@ -69,6 +69,8 @@ pub struct Run {
     annotation: Option<HealthAction>,
     /// The gravest Xid since the last `health clear`.
     xid: Action,
+    /// How often a hardware fault has come since then. The third may keep the node out.
+    onsets: u32,
     /// When each outage ends, and when the last spot notice did.
     api_back: Timestamp,
     metadata_back: Timestamp,
@@ -114,6 +116,7 @@ impl Run {
             file,
             annotation: None,
             xid: Action::Ignore,
+            onsets: 0,
             api_back: Timestamp::UNIX_EPOCH,
             metadata_back: Timestamp::UNIX_EPOCH,
             aws_back: Timestamp::UNIX_EPOCH,
@@ -175,10 +178,12 @@ impl Run {
                     _ => Action::Drain,
                 });
             }
-            Step::Finding(class) => drop(
-                node.finding
-                    .replace(class.map(|class| Check::fail("ecc", class, Reason::GpuLost, "seen"))),
-            ),
+            Step::Finding(class) => {
+                let new = class.map(|class| Check::fail("ecc", class, Reason::GpuLost, "seen"));
+                let is_urgent = |it: &Option<Check>| it.as_ref().is_some_and(Check::is_urgent);
+                self.onsets += u32::from(is_urgent(&new) && !is_urgent(&node.finding.borrow()));
+                node.finding.replace(new);
+            }
             Step::Clear => {
                 let sequence = node
                     .kernel_log
@@ -194,6 +199,12 @@ impl Run {
                 )
                 .unwrap();
                 self.xid = Action::Ignore;
+                self.onsets = node
+                    .finding
+                    .borrow()
+                    .iter()
+                    .filter(|it| it.is_urgent())
+                    .count() as u32;
             }
             Step::Configure(choices) => {
                 node.configure(&choices.toml());
@@ -290,14 +301,17 @@ impl Run {
                 Action::Cordon
             }
         });
-        let fault = self
-            .xid
-            .max(finding.unwrap_or(Action::Ignore))
-            .min(match health {
-                HealthAction::Notify => Action::Notify,
-                HealthAction::Cordon => Action::Cordon,
-                HealthAction::Drain => Action::Drain,
-            });
+        let most = match health {
+            HealthAction::Notify => Action::Notify,
+            HealthAction::Cordon => Action::Cordon,
+            HealthAction::Drain => Action::Drain,
+        };
+        let fault = self.xid.max(finding.unwrap_or(Action::Ignore)).min(most);
+        let flapping = if self.onsets >= 3 {
+            most
+        } else {
+            Action::Ignore
+        };
         let stands = |feed| node.notices.borrow().contains_key(&feed);
         let causes = [
             (stands(Feed::Spot), choices.spot),
@@ -324,7 +338,8 @@ impl Run {
                 demanded.max(choices.spot)
             } else {
                 demanded
-            },
+            }
+            .max(flapping),
             demanded,
             is_hindered: std::mem::take(&mut self.meddled)
                 || choices.dry_run

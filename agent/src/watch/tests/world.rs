@@ -18,7 +18,7 @@ use crate::cluster::{
     PodList, PodUpdate,
 };
 use crate::health::xid::{Follower, Ledger};
-use crate::health::{Check, Expected, Inspection, memory};
+use crate::health::{Board, Check, Expected, Inspection, Inventory, memory};
 use crate::host::Root;
 use crate::host::clock::Clock;
 use crate::host::containers::{Container, Runtime, Signal};
@@ -44,6 +44,7 @@ pub enum Act {
     Signal(String, Signal),
     Heartbeat,
     Complete(String),
+    BugReport,
     Reboot,
     Replace,
     Post,
@@ -67,6 +68,9 @@ pub struct World {
     pub aws_error: Cell<Option<&'static str>>,
 
     pub finding: RefCell<Option<Check>>,
+    pub boards: RefCell<Vec<Board>>,
+    /// How long the bug report takes, whatever its limit.
+    pub bug_report_time: Cell<Duration>,
     pub kernel_log: RefCell<Vec<Record>>,
     follower: RefCell<Option<Follower>>,
 }
@@ -94,6 +98,8 @@ impl World {
             hooks: RefCell::default(),
             aws_error: Cell::default(),
             finding: RefCell::default(),
+            boards: RefCell::default(),
+            bug_report_time: Cell::default(),
             // No kernel has logged nothing.
             kernel_log: RefCell::new(vec![Record {
                 sequence: 0,
@@ -359,7 +365,10 @@ impl Cloud for World {
 impl Host for World {
     async fn inspect(&self, _: &Settings, _: &Expected) -> Option<Inspection> {
         sleep(LATENCY).await;
+        let mut inventory = Inventory::default();
+        inventory.boards = self.boards.borrow().clone();
         Some(Inspection {
+            inventory,
             checks: vec![
                 self.finding
                     .borrow()
@@ -384,6 +393,12 @@ impl Host for World {
     }
 
     async fn listen_to_nvml(&self, _: &Follower) {}
+
+    async fn report_bug(&self, _: &str, _: Duration) -> Result<String> {
+        self.note(Act::BugReport);
+        sleep(self.bug_report_time.get()).await;
+        Ok("complete".into())
+    }
 
     async fn reboot(&self, record: impl FnOnce() -> Result<()>) -> Result<()> {
         record().map(|()| self.note(Act::Reboot))

@@ -183,3 +183,28 @@ fn processes_instances_and_serials_are_read_and_never_judged() {
     assert_eq!(gpus[0]["serial"], machine.gpus[0].serial());
     assert_eq!(gpus[4]["serial"], Value::Null);
 }
+
+#[test]
+fn each_generations_error_counters_are_read_link_by_link() {
+    for (instance_type, field, counter, link) in [
+        ("p5.48xlarge", 161, "LinkReplays", json!(5)),
+        ("p4d.24xlarge", 163, "LinkCrcErrors", json!(5)),
+        ("p6-b200.48xlarge", 215, "LinkRecoveries", json!(5)),
+        ("p3dn.24xlarge", 52, "LinkReplays", Value::Null),
+    ] {
+        let node = node(instance_type, |machine| {
+            machine.gpus[1].link_errors = vec![(field, 5, 1 << 40)];
+            machine.gpus[1].pcie_replays = Some(70_000);
+        });
+        // What has been counted before says nothing of now.
+        check(&node).is("healthy");
+        let gpu = sampled(&node).remove(1);
+        let counts = gpu["error_counts"].as_array().unwrap().iter();
+        let counts: Value = counts.filter(|it| it["value"] != 0).cloned().collect();
+        let expected = json!([
+            {"counter": counter, "link": link, "value": 1u64 << 40},
+            {"counter": "PcieReplays", "link": null, "value": 70_000},
+        ]);
+        assert_eq!((counts, &gpu["pcie"]), (expected, &json!([4, 16])));
+    }
+}

@@ -7,7 +7,7 @@ use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper_sys::bindings as sys;
 
-use super::sample::MigInstance;
+use super::MigInstance;
 
 /// Far above the seven that a GPU can have.
 const MAX_MIG_INSTANCES: u32 = 64;

@@ -2,6 +2,7 @@
 
 mod driver;
 mod gate;
+mod lasting;
 mod watch;
 
 use anyhow::{Context, Result, ensure};
