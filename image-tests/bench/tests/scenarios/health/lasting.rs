@@ -82,8 +82,7 @@ async fn a_lone_gpu_that_no_longer_starts_is_condemned_and_the_bundle_has_the_ev
 #[tokio::test]
 async fn only_what_one_gpu_has_alone_escalates_and_a_flapping_gpu_stays_out() -> Result<()> {
     let bench = Bench::start().await?;
-    let (node, healthy) =
-        joined(&bench, "p6e-gb200.36xlarge", "escalate_after_seconds = 2").await?;
+    let (node, healthy) = joined(&bench, "p5.48xlarge", "escalate_after_seconds = 2").await?;
     let show = |change: fn(&mut Machine) -> Option<()>| {
         let mut machine = healthy.clone();
         change(&mut machine).context("the machine lacks that")?;
@@ -125,7 +124,7 @@ async fn only_what_one_gpu_has_alone_escalates_and_a_flapping_gpu_stays_out() ->
     let mut errors = 0;
     node.wait_for("a verdict on growing errors", async || {
         errors += 5000;
-        noisy.gpus[1].link_errors = vec![(208, 11, errors)];
+        noisy.gpus[1].link_errors = vec![(161, 11, errors)];
         noisy.gpus[0].pcie_replays = Some(errors as u32);
         node.set_machine(&noisy)?;
         let found = condition(&node, FOR_REPAIR).await?;
