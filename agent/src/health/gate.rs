@@ -156,7 +156,7 @@ impl Checker {
         let health = self.settings.health.clone();
         let is_wanted = health.prove && seen.has_gpus();
         if is_wanted && self.proof.is_none() && gravest(&checks).is_none() {
-            let proof = prove::prove(&self.root, &health, &seen, Occasion::Gate).await;
+            let (proof, _) = prove::prove(&self.root, &health, &seen, Occasion::Gate).await;
             // What CUDA could not put a name to, the driver may have by now.
             if proof
                 .checks

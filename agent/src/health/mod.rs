@@ -6,6 +6,7 @@
 pub mod conditions;
 pub mod control;
 mod efa;
+pub mod evidence;
 pub mod gate;
 mod gpu;
 mod inspect;
@@ -20,11 +21,11 @@ use serde::Serialize;
 
 pub use gpu::DRIVER;
 pub use inspect::{Inspection, Inspector};
-pub use inventory::Inventory;
+pub use inventory::{Board, Inventory};
 pub use observe::Expected;
 use observe::{Observation, Observer};
 use prove::{Figures, Occasion, ProofRecord};
-pub use report::{Check, Class, Status, Verdict, gravest};
+pub use report::{Check, Class, Status, Suspect, Verdict, gravest};
 #[cfg(any(test, feature = "fuzz"))]
 pub use xid::fuzz;
 
@@ -64,13 +65,21 @@ pub async fn check(root: &Root, settings: &Settings, expected: Expected) -> Repo
 }
 
 /// Makes each idle GPU compute, for at least `seconds`.
-pub async fn prove(root: &Root, settings: &Settings, expected: Expected, seconds: u64) -> Report {
+/// The record is as it then stands, whether or not it could be stored.
+pub async fn prove(
+    root: &Root,
+    settings: &Settings,
+    expected: Expected,
+    seconds: u64,
+) -> (Report, ProofRecord) {
     let seen = Observer::new(root, settings, expected).observe().await;
-    let proof = prove::prove(root, &settings.health, &seen, Occasion::Later { seconds }).await;
-    Report {
+    let (proof, record) =
+        prove::prove(root, &settings.health, &seen, Occasion::Later { seconds }).await;
+    let report = Report {
         figures: Some(proof.figures),
         ..Report::of(&seen, proof.checks)
-    }
+    };
+    (report, record)
 }
 
 async fn look(

@@ -46,6 +46,7 @@ reasons! {
     FabricNotReady,
     FabricRecovering,
     FabricRegistrationFailed,
+    FabricUnhealthy,
     FiInfoUnusable,
     GpuCopyCorrupt,
     GpuDirectUnavailable,
@@ -62,6 +63,7 @@ reasons! {
     MemlockLimited,
     NoHugePages,
     NotSupported,
+    NvLinkErrorsGrowing,
     NvLinksDisabled,
     NvidiaDeviceCountMismatch,
     NvidiaDoubleBitError,
@@ -73,6 +75,7 @@ reasons! {
     NvmlUnavailable,
     PageRetirementPending,
     Passed,
+    PcieReplaysGrowing,
     PowerBrakeSlowdown,
     ProbeCrashed,
     ProofInconclusive,
@@ -85,6 +88,8 @@ reasons! {
     SramErrorThresholdExceeded,
     ThermalSlowdown,
     UnexpectedGpuCount,
+    UnexpectedLinkCount,
+    UnexpectedSwitchCount,
     UnknownRecoveryAction,
     VerdictCleared,
     WrongAnswerOnce,
@@ -187,6 +192,7 @@ mod tests {
         for page in [
             include_str!("../../../docs/health.md"),
             include_str!("../../../docs/efa.md"),
+            include_str!("../../../docs/prove.md"),
         ] {
             let (_, table) = page.split_once("| Check | Reason |").unwrap();
             let rows = table.lines().take_while(|row| !row.is_empty());

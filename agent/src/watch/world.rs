@@ -9,10 +9,12 @@ use super::report::webhook;
 use crate::aws::Aws;
 use crate::aws::autoscaling::{Membership, TerminationHook};
 use crate::aws::imds::Imds;
+use crate::health::prove::ProofRecord;
 use crate::health::xid::Follower;
-use crate::health::{Expected, Inspection, Inspector};
+use crate::health::{self, Expected, Inspection, Inspector};
 use crate::host::Root;
 use crate::host::clock::Clock;
+use crate::host::devices::nvidia::bug_report;
 use crate::host::systemd::Systemd;
 use crate::interruption::lifecycle;
 use crate::interruption::metadata::{Feed, Reading};
@@ -37,8 +39,12 @@ pub trait Host {
     async fn inspect(&self, settings: &Settings, expected: &Expected) -> Option<Inspection>;
     /// Returns once this boot's kernel log has been read up to now.
     async fn follow_kernel_log(&self) -> Follower;
+    /// Returns what stands afterwards.
+    async fn prove(&self, settings: &Settings, expected: Expected) -> ProofRecord;
     /// Keeps the GPUs open for as long as it is polled.
     async fn listen_to_nvml(&self, follower: &Follower);
+    /// Leaves NVIDIA's bug report in this folder, and says how that went.
+    async fn report_bug(&self, folder: &str, time_limit: Duration) -> Result<String>;
     /// Calls `record` once a reboot can be asked for, and asks for none if that fails.
     async fn reboot(&self, record: impl FnOnce() -> Result<()>) -> Result<()>;
     async fn join_if_put_off(&self) -> Result<()>;
@@ -126,12 +132,20 @@ impl Host for Instance {
             .await
     }
 
+    async fn prove(&self, settings: &Settings, expected: Expected) -> ProofRecord {
+        health::prove(&self.root, settings, expected, 0).await.1
+    }
+
     async fn follow_kernel_log(&self) -> Follower {
         Follower::start(&self.root).await
     }
 
     async fn listen_to_nvml(&self, follower: &Follower) {
         follower.listen(&self.root).await;
+    }
+
+    async fn report_bug(&self, folder: &str, time_limit: Duration) -> Result<String> {
+        bug_report::collect(&self.root, folder, time_limit).await
     }
 
     async fn reboot(&self, record: impl FnOnce() -> Result<()>) -> Result<()> {

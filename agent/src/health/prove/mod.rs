@@ -69,7 +69,7 @@ pub async fn prove(
     settings: &Health,
     seen: &Observation,
     occasion: Occasion,
-) -> Proof {
+) -> (Proof, ProofRecord) {
     let (started, time_limit) = (Instant::now(), settings.probe_timeout_seconds.duration());
     let (seconds, wait) = match occasion {
         Occasion::Gate => (0, settings.wait_seconds.duration()),
@@ -78,10 +78,9 @@ pub async fn prove(
     let Ok(_lock) = lock(root, time_limit).await else {
         let check = Check::unknown(NAME, Reason::GpuInUse, "another proof is running");
         let mut proof = Proof::of_check(check.remedy("Wait for it to end."));
-        proof
-            .checks
-            .extend(ProofRecord::read(root).faults(settings));
-        return proof;
+        let record = ProofRecord::read(root);
+        proof.checks.extend(record.faults(settings));
+        return (proof, record);
     };
     let prover = Prover {
         root,
@@ -103,7 +102,7 @@ pub async fn prove(
     if seen.has_gpus() {
         proof.log(started.elapsed());
     }
-    proof
+    (proof, record)
 }
 
 /// Two proofs would each find the GPUs in use. A lock that cannot be made stops nothing.

@@ -5,6 +5,7 @@ use crate::cluster::{NodeView, PodId};
 use crate::drain;
 use crate::health::control::Clear;
 use crate::health::gate::GateVerdict;
+use crate::health::prove::ProofRecord;
 use crate::health::xid::{Announcement, Culprit, Ledger};
 use crate::health::{Check, Inspection};
 use crate::interruption::Notice;
@@ -17,6 +18,7 @@ pub enum Event {
     Node(NodeView),
     Settings(Files),
     Gate(GateVerdict),
+    Proof(ProofRecord),
     /// What `health pause`, `resume` and `clear` have left.
     Operator {
         paused: bool,

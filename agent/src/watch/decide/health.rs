@@ -7,21 +7,28 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::News;
 use super::findings::{Assessment, Findings, NodeHealth};
+use super::lasting::Round;
 use crate::cluster::Condition;
 use crate::health::control::Clear;
+use crate::health::evidence::Evidence;
 use crate::health::gate::GateVerdict;
+use crate::health::prove::ProofRecord;
 use crate::health::xid::Ledger;
 use crate::health::{Expected, Inspection, Status, conditions};
+use crate::settings::Reason;
 use crate::settings::health::{Health as Settings, HealthAction, XidClass};
 
 /// The longest wait for the next check while something is wrong.
 const TROUBLED_INTERVAL: Duration = Duration::from_secs(10);
+/// What a check may take beside its probe.
+const CHECK_SLACK: Duration = Duration::from_secs(15);
 /// A node out of service still costs money, so it says so this often.
 const REMINDER: SignedDuration = SignedDuration::from_mins(10);
 
 #[derive(Default)]
 pub struct Health {
     pub findings: Findings,
+    proof: ProofRecord,
     xids: Ledger,
     /// `xids` as of its last news. Counting a storm is not worth a write.
     pub announced_xids: Ledger,
@@ -36,6 +43,8 @@ pub struct Health {
     pub round: u64,
     checking: bool,
     next_check: Option<Timestamp>,
+    /// When the last check ended, and the longest that the next can take to follow it.
+    last_check: Option<(Timestamp, Duration)>,
     /// Within what `health.action` allows. `None` before the first verdict.
     pub assessment: Option<Assessment>,
     shows_repair_condition: bool,
@@ -77,6 +86,24 @@ impl Health {
         }
     }
 
+    pub fn follow_proof(&mut self, record: ProofRecord, settings: &Settings) -> Vec<News> {
+        let problems =
+            |record: &ProofRecord| [record.faults(settings), record.warnings.clone()].concat();
+        let known = problems(&std::mem::replace(&mut self.proof, record));
+        let news = problems(&self.proof)
+            .into_iter()
+            .filter(|it| !known.contains(it));
+        news.map(News::Problem).collect()
+    }
+
+    /// Not before checks of our own have passed.
+    pub fn should_prove(&self) -> bool {
+        let is_pending = |it: &Assessment| matches!(&it.findings[..], [only] if only.reason == Reason::ProofPending);
+        self.last_seen.is_some()
+            && !self.is_paused()
+            && self.assessment.as_ref().is_some_and(is_pending)
+    }
+
     pub fn obey(&mut self, paused: bool, clear: Option<Clear>, now: Timestamp) -> Option<News> {
         if self.xids.obey(clear) {
             self.announced_xids = self.xids.clone();
@@ -85,6 +112,7 @@ impl Health {
         let cleared = clear.is_some_and(|clear| self.findings.clear(clear.at, out_of_service));
         let toggled = self.paused.replace(paused).unwrap_or(false) != paused;
         if cleared || toggled {
+            self.last_check = None;
             self.check_by(now);
         }
         toggled.then_some(News::Paused(paused))
@@ -103,7 +131,22 @@ impl Health {
         now: Timestamp,
     ) -> Vec<News> {
         let (interval, mut news) = (settings.interval_seconds.duration(), Vec::new());
+        let elapsed = self.last_check.take().and_then(|(at, longest)| {
+            Duration::try_from(now.duration_since(at))
+                .ok()
+                .filter(|gap| *gap <= longest)
+        });
         if let Some(mut seen) = seen {
+            let logged = self.xids.checks(settings);
+            let round = Round {
+                checks: &seen.checks,
+                elapsed: elapsed.unwrap_or_default(),
+                driver_version: seen.inventory.driver_version.as_deref(),
+                start_has_failed: logged.iter().any(|it| it.reason == Reason::GpuInitFailed),
+            };
+            self.findings.escalate_after(settings.escalate_after());
+            self.findings.track(round, seen.nvml_lists_gpus);
+            self.findings.note_boards(&seen.inventory.boards);
             self.findings.checked(&seen.checks);
             self.sightings
                 .retain(|_, at| now < *at + REMINDER + interval);
@@ -120,13 +163,15 @@ impl Health {
             self.last_seen = Some(seen);
         }
         self.checking = false;
-        self.check_by(
-            now + if self.findings.is_troubled() {
-                interval.min(TROUBLED_INTERVAL)
-            } else {
-                interval
-            },
-        );
+        let wait = match self.findings.is_troubled() {
+            true => interval.min(TROUBLED_INTERVAL),
+            false => interval,
+        };
+        self.check_by(now + wait);
+        self.last_check = Some((
+            now,
+            wait + settings.probe_timeout_seconds.duration() + CHECK_SLACK,
+        ));
         news
     }
 
@@ -150,9 +195,13 @@ impl Health {
         }
 
         self.findings.ignore(&settings.ignore);
-        let assessment = self
-            .findings
-            .assess(&self.xids.checks(settings), settings.on_failure);
+        self.findings.escalate_after(settings.escalate_after());
+        let mut certain = [self.xids.checks(settings), self.proof.faults(settings)].concat();
+        let mut assessment = self.findings.assess(&certain, settings.on_failure);
+        if let (NodeHealth::Fit, Some(debt)) = (&assessment.health, self.proof.debt(settings)) {
+            certain.push(debt);
+            assessment = self.findings.assess(&certain, settings.on_failure);
+        }
         // Only a check of our own can say that all is well, unless none may run.
         let has_looked =
             self.last_seen.is_some() || self.paused == Some(true) && self.findings.has_verdict();
@@ -204,6 +253,23 @@ impl Health {
         std::iter::once(conditions::own(findings))
             .chain(for_repair)
             .collect()
+    }
+
+    /// What AWS support would ask about the condemnation that began at `since`.
+    pub fn evidence(&self, since: Timestamp) -> Option<Evidence> {
+        let assessment = self.assessment.as_ref()?;
+        Some(Evidence {
+            condemned_at: since,
+            fault: assessment.condemning.clone()?,
+            findings: assessment.findings.clone(),
+            instance_type: self.expected.instance_type.clone(),
+            driver_version: self
+                .last_seen
+                .as_ref()
+                .and_then(|it| it.inventory.driver_version.clone()),
+            gpus: self.findings.boards().into(),
+            kernel_log: self.xids.lines(),
+        })
     }
 
     /// Listening to NVML keeps the GPUs open, which blocks the reset that a fault may

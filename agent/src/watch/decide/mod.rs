@@ -6,6 +6,7 @@ mod event;
 mod findings;
 mod health;
 mod intent;
+mod lasting;
 mod notices;
 mod repair;
 mod scale_in;
@@ -68,6 +69,8 @@ pub struct Inquiry {
     pub round: u64,
     pub expected: Expected,
     pub listen_to_nvml: bool,
+    /// Only the proof that it owes still keeps the node out.
+    pub prove: bool,
 }
 
 pub struct Machine {
@@ -131,6 +134,7 @@ impl Machine {
             round: self.health.round,
             expected: self.health.expected.clone(),
             listen_to_nvml: self.health.should_listen(&self.settings().health),
+            prove: self.health.should_prove() && !self.settings().drain.dry_run,
         }
     }
 
@@ -177,6 +181,7 @@ impl Machine {
             Event::Node(node) => return self.see(node, now),
             Event::Settings(files) => return self.settings.read_files(files),
             Event::Gate(verdict) => self.health.follow_gate(verdict, &settings.health, now),
+            Event::Proof(record) => return self.health.follow_proof(record, &settings.health),
             Event::Operator { paused, clear } => {
                 return Vec::from_iter(self.health.obey(paused, clear, now));
             }

@@ -1,4 +1,4 @@
-//! The checks, the kernel log, NVML's events, and what the gate and an operator have left about them.
+//! The checks, proofs, the kernel log, NVML's events, and what the gate and an operator have left about them.
 
 use std::rc::Rc;
 
@@ -9,6 +9,7 @@ use crate::cluster::{Pod, PodList};
 use crate::health::control::Orders;
 use crate::health::gate::GateVerdict;
 use crate::health::memory;
+use crate::health::prove::ProofRecord;
 use crate::health::xid::{Follower, Ledger};
 use crate::host::Root;
 use crate::settings::Settings;
@@ -28,6 +29,7 @@ pub async fn watch(
     tokio::select! {
         () = follow(root, &follower, pods, inbox) => {}
         Err(_) = check(host, inquiry.subscribe(), settings, inbox) => {}
+        Err(_) = prove(host, inquiry.subscribe(), settings, inbox) => {}
         Err(_) = listen(host, &follower, inquiry.subscribe()), if may_listen => {}
     }
 }
@@ -36,11 +38,15 @@ pub async fn watch(
 async fn follow(root: &Root, follower: &Follower, pods: &watch::Sender<PodList>, inbox: &Inbox) {
     let mut ticks = ticks(TICK);
     let (mut gate, mut orders, mut log) = (None, None, None::<(Ledger, bool)>);
+    let mut proof = None;
     loop {
         tokio::select! {
             _ = ticks.tick() => {}
             () = follower.news() => {}
         }
+        inbox
+            .send_new(&mut proof, ProofRecord::read(root), Event::Proof)
+            .await;
         if let Some(verdict) = memory::recall::<GateVerdict>(root) {
             inbox.send_new(&mut gate, verdict, Event::Gate).await;
         }
@@ -84,6 +90,26 @@ async fn check(
             .send(Event::Checked(host.inspect(&settings, &expected).await))
             .await;
         done = round;
+    }
+}
+
+async fn prove(
+    host: &impl Host,
+    mut inquiry: watch::Receiver<Inquiry>,
+    settings: &watch::Sender<Rc<Settings>>,
+    inbox: &Inbox,
+) -> Result<(), watch::error::RecvError> {
+    loop {
+        let expected = inquiry.wait_for(|it| it.prove).await?.expected.clone();
+        let settings = settings.borrow().clone();
+        let record = tokio::select! {
+            record = host.prove(&settings, expected) => record,
+            _ = inquiry.wait_for(|it| !it.prove) => continue,
+        };
+        inbox.send(Event::Proof(record)).await;
+        // If another proof was in the way, this one gets a try after each check.
+        let round = inquiry.borrow().round;
+        inquiry.wait_for(|it| it.round > round).await?;
     }
 }
 

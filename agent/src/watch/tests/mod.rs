@@ -1,7 +1,9 @@
 //! The whole daemon under paused time, in a world that is all in memory but for its files.
 
 mod courses;
+mod evidence;
 mod owners;
+mod proofs;
 mod rules;
 mod script;
 mod world;

@@ -17,12 +17,13 @@ use crate::cluster::{
     Cluster, ClusterError, Condition, Cordon, CordonChange, Disruption, Edit, NodeView, Pod,
     PodList, PodUpdate,
 };
+use crate::health::prove::ProofRecord;
 use crate::health::xid::{Follower, Ledger};
-use crate::health::{Check, Expected, Inspection, memory};
-use crate::host::Root;
+use crate::health::{Board, Check, Expected, Inspection, Inventory, memory};
 use crate::host::clock::Clock;
 use crate::host::containers::{Container, Runtime, Signal};
 use crate::host::devices::kmsg::Record;
+use crate::host::{Root, state};
 use crate::interruption::Notice;
 use crate::interruption::lifecycle::Target;
 use crate::interruption::metadata::{Feed, Reading};
@@ -44,6 +45,8 @@ pub enum Act {
     Signal(String, Signal),
     Heartbeat,
     Complete(String),
+    BugReport,
+    Prove,
     Reboot,
     Replace,
     Post,
@@ -67,6 +70,11 @@ pub struct World {
     pub aws_error: Cell<Option<&'static str>>,
 
     pub finding: RefCell<Option<Check>>,
+    pub boards: RefCell<Vec<Board>>,
+    /// What a proof would leave standing.
+    pub proof: RefCell<ProofRecord>,
+    /// How long the bug report takes, whatever its limit.
+    pub bug_report_time: Cell<Duration>,
     pub kernel_log: RefCell<Vec<Record>>,
     follower: RefCell<Option<Follower>>,
 }
@@ -94,6 +102,9 @@ impl World {
             hooks: RefCell::default(),
             aws_error: Cell::default(),
             finding: RefCell::default(),
+            boards: RefCell::default(),
+            proof: RefCell::default(),
+            bug_report_time: Cell::default(),
             // No kernel has logged nothing.
             kernel_log: RefCell::new(vec![Record {
                 sequence: 0,
@@ -359,7 +370,10 @@ impl Cloud for World {
 impl Host for World {
     async fn inspect(&self, _: &Settings, _: &Expected) -> Option<Inspection> {
         sleep(LATENCY).await;
+        let mut inventory = Inventory::default();
+        inventory.boards = self.boards.borrow().clone();
         Some(Inspection {
+            inventory,
             checks: vec![
                 self.finding
                     .borrow()
@@ -370,6 +384,14 @@ impl Host for World {
             has_gpus: true,
             ..Inspection::default()
         })
+    }
+
+    async fn prove(&self, _: &Settings, _: Expected) -> ProofRecord {
+        self.note(Act::Prove);
+        sleep(Duration::from_secs(8)).await;
+        let record = self.proof.borrow().clone();
+        state::remember(&self.root, &record);
+        record
     }
 
     async fn follow_kernel_log(&self) -> Follower {
@@ -384,6 +406,12 @@ impl Host for World {
     }
 
     async fn listen_to_nvml(&self, _: &Follower) {}
+
+    async fn report_bug(&self, _: &str, _: Duration) -> Result<String> {
+        self.note(Act::BugReport);
+        sleep(self.bug_report_time.get()).await;
+        Ok("complete".into())
+    }
 
     async fn reboot(&self, record: impl FnOnce() -> Result<()>) -> Result<()> {
         record().map(|()| self.note(Act::Reboot))

@@ -2,9 +2,11 @@
 
 mod check;
 mod efa_install;
+mod fabric;
 mod isolation;
 mod prove;
 mod real_nvml;
+mod recovery;
 
 use std::process::Command;
 

@@ -1,25 +1,16 @@
 //! The child process's side: one job, reported as JSON lines on stdout.
 
-use std::io::Write;
-
-use nix::sys::prctl;
-use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::signal::Signal;
-
 use super::Job;
 use super::calls::Session;
 use super::sample::Message;
 use crate::host::Root;
+use crate::host::devices::probe::{self, send};
 
 const LIBRARY_VARIABLE: &str = "GPU_NODE_AGENT_NVML_LIBRARY";
 const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
 
 pub fn serve(root: &Root, job: Job) {
-    // Neither is needed for the job: the first ends a child whose parent was
-    // killed, and the second keeps a crash a minute from filling the disk.
-    let _ = prctl::set_pdeathsig(Signal::SIGKILL);
-    let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
-
+    probe::confine();
     stage("waiting for an earlier probe that is stuck in the driver".into());
     // A user who may not take the lock may still look. The kernel releases it at exit.
     std::mem::forget(job.lock_file(root).inspect(|file| drop(file.lock())));
@@ -43,12 +34,4 @@ pub fn serve(root: &Root, job: Job) {
 
 fn stage(stage: String) {
     send(&Message::Stage(stage));
-}
-
-fn send(message: &Message) {
-    let line = serde_json::to_string(message).unwrap_or_default();
-    // The first line break ends anything that the library has printed.
-    if writeln!(std::io::stdout(), "\n{line}").is_err() {
-        std::process::exit(1);
-    }
 }
