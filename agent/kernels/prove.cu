@@ -1,5 +1,5 @@
 // The kernels of `gpu-node-agent prove`. `make kernels` compiles them to prove.ptx.
-// agent/src/health/prove/answers.rs computes the same results on the CPU.
+// agent/src/health/prove/child/answers.rs computes the same results on the CPU.
 
 #include <mma.h>
 
