@@ -176,7 +176,16 @@ async fn examine(root: &Root, proof_seconds: Option<u64>, format: Format) -> Res
     let expected = Expected::discover(&Imds::from_env()?).await;
     let report = match proof_seconds {
         None => health::check(root, &settings, expected).await,
-        Some(seconds) => health::prove(root, &settings, expected, seconds).await.0,
+        Some(seconds) => {
+            health::prove(
+                root,
+                &settings,
+                expected,
+                prove::Occasion::ByHand { seconds },
+            )
+            .await
+            .0
+        }
     };
     match format {
         Format::Json => output::print_json(&report)?,

@@ -24,12 +24,13 @@ const JOURNALS: [(&str, &str, &str); 4] = [
     ("kubelet.log", "--unit=kubelet", "short-iso-precise"),
     ("kernel.log", "--dmesg", "short-iso-precise"),
 ];
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     KUBELET_ENVIRONMENT,
     "/etc/kubernetes/kubelet/config.json",
     "/etc/eks/kubelet-version.txt",
     "/etc/eks/containerd-version.txt",
     "/proc/driver/nvidia/version",
+    "/var/lib/gpu-node-agent/health-proof.json",
 ];
 
 /// Writes a gzipped tar that only its owner can read. What cannot be had is noted in its place.

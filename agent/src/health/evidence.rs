@@ -30,6 +30,9 @@ pub struct Evidence {
     pub gpus: Vec<Board>,
     /// Each Xid and SXid of this boot.
     pub kernel_log: Vec<String>,
+    /// Whether a check has had its chance to name them.
+    #[serde(skip)]
+    pub knows_gpus: bool,
 }
 
 /// How far the evidence of one condemnation has come.

@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::observe::{Observation, Observer};
-use super::prove::{self, Occasion, ProofRecord};
+use super::prove::{self, Occasion, ProofRecord, Turn};
 use super::report::{Check, Class, Status, gravest};
 use super::{Expected, Report, conditions, memory};
 use crate::cluster::{Cause, OwnNode, Registration};
@@ -151,12 +151,27 @@ impl Checker {
         super::look(&mut self.observer, &self.root, &self.settings).await
     }
 
+    /// A node that stays out comes here again and again, and a marginal GPU would pass at last.
+    fn is_disproved(&self) -> bool {
+        let standing = ProofRecord::read(&self.root).faults(&self.settings.health);
+        let stands = |old: &Check| {
+            standing
+                .iter()
+                .any(|it| it.is_urgent() && it.key() == old.key())
+        };
+        memory::recall::<GateVerdict>(&self.root).is_some_and(|it| it.findings.iter().any(stands))
+    }
+
     /// Adds the proof to checks that have passed. A node that they quarantine owes one.
     async fn conclude(&mut self, mut seen: Observation, mut checks: Vec<Check>) -> Report {
         let health = self.settings.health.clone();
-        let is_wanted = health.prove && seen.has_gpus();
+        let is_wanted = health.prove && seen.has_gpus() && !self.is_disproved();
         if is_wanted && self.proof.is_none() && gravest(&checks).is_none() {
-            let (proof, _) = prove::prove(&self.root, &health, &seen, Occasion::Gate).await;
+            let turn = Turn::wait(&self.root, &health).await;
+            if turn.has_waited {
+                seen = self.observer.observe().await;
+            }
+            let (proof, _) = prove::prove(&self.root, &health, turn, &seen, Occasion::Gate).await;
             // What CUDA could not put a name to, the driver may have by now.
             if proof
                 .checks

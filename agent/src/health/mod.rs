@@ -24,7 +24,7 @@ pub use inspect::{Inspection, Inspector};
 pub use inventory::{Board, Inventory};
 pub use observe::Expected;
 use observe::{Observation, Observer};
-use prove::{Figures, Occasion, ProofRecord};
+use prove::{Figures, Occasion, ProofRecord, Turn};
 pub use report::{Check, Class, Status, Suspect, Verdict, gravest};
 #[cfg(any(test, feature = "fuzz"))]
 pub use xid::fuzz;
@@ -60,21 +60,23 @@ impl Report {
 pub async fn check(root: &Root, settings: &Settings, expected: Expected) -> Report {
     let (seen, mut checks) =
         look(&mut Observer::new(root, settings, expected), root, settings).await;
-    checks.extend(ProofRecord::read(root).faults(&settings.health));
+    if seen.has_gpus() {
+        checks.extend(ProofRecord::check(root, &settings.health));
+    }
     Report::of(&seen, checks)
 }
 
-/// Makes each idle GPU compute, for at least `seconds`.
+/// Makes each idle GPU compute.
 /// The record is as it then stands, whether or not it could be stored.
 pub async fn prove(
     root: &Root,
     settings: &Settings,
     expected: Expected,
-    seconds: u64,
+    occasion: Occasion,
 ) -> (Report, ProofRecord) {
+    let turn = Turn::wait(root, &settings.health).await;
     let seen = Observer::new(root, settings, expected).observe().await;
-    let (proof, record) =
-        prove::prove(root, &settings.health, &seen, Occasion::Later { seconds }).await;
+    let (proof, record) = prove::prove(root, &settings.health, turn, &seen, occasion).await;
     let report = Report {
         figures: Some(proof.figures),
         ..Report::of(&seen, proof.checks)

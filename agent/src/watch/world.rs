@@ -9,7 +9,7 @@ use super::report::webhook;
 use crate::aws::Aws;
 use crate::aws::autoscaling::{Membership, TerminationHook};
 use crate::aws::imds::Imds;
-use crate::health::prove::ProofRecord;
+use crate::health::prove::{Occasion, ProofRecord};
 use crate::health::xid::Follower;
 use crate::health::{self, Expected, Inspection, Inspector};
 use crate::host::Root;
@@ -133,7 +133,9 @@ impl Host for Instance {
     }
 
     async fn prove(&self, settings: &Settings, expected: Expected) -> ProofRecord {
-        health::prove(&self.root, settings, expected, 0).await.1
+        health::prove(&self.root, settings, expected, Occasion::Daemon)
+            .await
+            .1
     }
 
     async fn follow_kernel_log(&self) -> Follower {

@@ -33,7 +33,7 @@ pub fn judge(seen: &Observation) -> Vec<Check> {
 
 /// Applies one rule to every GPU. A rule answers `None` where it does not
 /// apply and `Some(Ok(()))` for a pass; GPUs that pass share one line.
-/// A GPU is suspected among several only if one of them is without a finding.
+/// GPUs are suspected among several only if they are few: one, or of many the two ends of a link.
 fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Judgement) -> Vec<Check> {
     let outcomes: Vec<_> = gpus
         .iter()
@@ -42,9 +42,10 @@ fn each(gpus: &[Gpu], name: &str, passed: &str, rule: impl Fn(&Gpu) -> Judgement
     if outcomes.is_empty() {
         return vec![Check::unsupported(name, "not reported by these GPUs")];
     }
-    let is_shared = outcomes
+    let troubled = outcomes
         .iter()
-        .all(|(_, outcome)| outcome.as_ref().is_err_and(|check| check.is_finding()));
+        .filter(|(_, outcome)| outcome.as_ref().is_err_and(|check| check.is_finding()));
+    let is_shared = !matches!((troubled.count(), outcomes.len()), (1, 2..) | (2, 5..));
     let findings: Vec<_> = outcomes
         .into_iter()
         .filter_map(|(gpu, outcome)| {
@@ -72,5 +73,41 @@ pub fn label(gpu: &Gpu) -> String {
     match &gpu.slot {
         Some(slot) => format!("GPU {} ({slot})", gpu.index),
         None => format!("GPU {}", gpu.index),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Reason;
+
+    #[test]
+    fn trouble_that_many_gpus_share_is_no_one_gpus() {
+        for (troubled, all, is_suspect) in [
+            (1, 1, false),
+            (1, 2, true),
+            (1, 8, true),
+            (2, 4, false),
+            (2, 8, true),
+            (3, 4, false),
+            (7, 8, false),
+        ] {
+            let gpus = Vec::from_iter((0..all).map(|index| Gpu {
+                index,
+                ..Gpu::default()
+            }));
+            let checks = each(&gpus, "nvml", "fine", |gpu| match gpu.index < troubled {
+                true => found(
+                    Check::unknown("nvml", Reason::NvmlCallFailed, "seen")
+                        .suspecting(Suspect::OneOfSeveral),
+                ),
+                false => Some(Ok(())),
+            });
+            assert_eq!(
+                checks[0].suspect.is_some(),
+                is_suspect,
+                "{troubled} of {all}"
+            );
+        }
     }
 }

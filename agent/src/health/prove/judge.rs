@@ -66,14 +66,10 @@ fn gpus<'a>(targets: impl IntoIterator<Item = &'a Target>) -> usize {
 }
 
 fn stops(targets: &[Target]) -> Vec<Check> {
-    let starts_badly = |target: &Target| {
-        let trial = target.attempts.last();
-        trial.means(Meaning::Hardware) && !matches!(trial.stage, Stage::Testing(_))
-    };
-    let is_shared = gpus(targets) > 1 && targets.iter().all(starts_badly);
+    let has_tested = targets.iter().any(|it| it.attempts.last().is_testing());
     let found = targets.iter().filter_map(|target| {
         let trial = target.attempts.last();
-        let check = stopped(trial.stop.as_ref()?, trial.stage, &[], is_shared);
+        let check = stopped(trial.stop.as_ref()?, trial.stage, &[], has_tested);
         Some(match check.class {
             Some(Class::Image) => check,
             _ => check.on(&target.label),
@@ -85,6 +81,11 @@ fn stops(targets: &[Target]) -> Vec<Check> {
         found.truncate(1);
         found[0].device = None;
     }
+    found.extend(
+        targets
+            .iter()
+            .filter_map(|it| Some(passing_error(&it.attempts, &[])?.on(&it.label))),
+    );
     let started = targets
         .iter()
         .filter(|it| it.attempts.last().stage != Stage::Starting);
@@ -98,8 +99,21 @@ fn stops(targets: &[Target]) -> Vec<Check> {
     found
 }
 
-/// `is_shared` says that no GPU of several got as far as a test, all for an error of hardware.
-fn stopped(stop: &Stop, stage: Stage, peers: &[String], is_shared: bool) -> Check {
+/// An error or a crash in a test, which a fresh process did not meet.
+fn passing_error(attempts: &Attempts, peers: &[String]) -> Option<Check> {
+    let (first, stop) = (&attempts.first, attempts.first.stop.as_ref()?);
+    let is_notable = first.is_testing() && first.means(Meaning::Unclear);
+    (is_notable && attempts.last().stop.is_none()).then(|| {
+        let check = stopped(stop, first.stage, peers, true);
+        Check {
+            reason: check.reason,
+            ..once(&check.name, &check.message)
+        }
+    })
+}
+
+/// Until some GPU `has_tested`, no error in starting or loading is laid on the hardware.
+fn stopped(stop: &Stop, stage: Stage, peers: &[String], has_tested: bool) -> Check {
     let (name, doing) = match stage {
         Stage::Starting if !peers.is_empty() => (PEERS, "starting on all GPUs at once".into()),
         Stage::Starting => (START, "starting".into()),
@@ -112,7 +126,7 @@ fn stopped(stop: &Stop, stage: Stage, peers: &[String], is_shared: bool) -> Chec
         (Stop::Hung(_) | Stop::Crashed(_), _) => Check::unknown(name, Reason::ProofNotFinished, message).remedy(AGAIN),
         (Stop::Cuda(cuda::Error::NoLibrary(_)), _) => Check::unknown(name, Reason::CudaUnavailable, stop.to_string())
             .remedy("Install the driver's CUDA library, libcuda.so.1, in the image."),
-        (_, Meaning::Hardware) if !is_shared => Check::fail(name, Class::Reboot, Reason::CudaUncorrectableError, message),
+        (_, Meaning::Hardware) if has_tested => Check::fail(name, Class::Reboot, Reason::CudaUncorrectableError, message),
         (_, Meaning::Mismatch) => Check::fail(name, Class::Image, Reason::CudaDriverMismatch, message).remedy(
             "Give the image a libcuda of the kernel module's version, with no cuda-compat library ahead of it.",
         ),
@@ -142,24 +156,23 @@ fn answers(targets: &[Target], test: Test) -> Vec<Check> {
         || targets.iter().filter(is_wrong),
         || targets.iter().filter(is_right),
     );
-    let has_right_gpu = right().any(|right| wrong().all(|wrong| wrong.gpu != right.gpu));
     let mut checks = Vec::new();
     for target in wrong() {
-        let check = match target.attempts.repeated_wrong(test) {
-            None => once(
-                name(test),
-                target.attempts.any_wrong(test).map_or("", |it| &it.detail),
-            ),
-            Some([first, second]) => {
-                let is_partly_right =
-                    !first.is_total && !second.is_total || right().next().is_some();
-                let message = format!("{}, and again in a fresh process", first.detail);
-                if has_right_gpu || gpus(wrong()) == 1 && is_partly_right {
-                    condemned(test, message)
-                } else {
-                    inconclusive(name(test), message)
-                }
-            }
+        let failures = || target.attempts.failures(test);
+        let detail = failures().next().map_or("", |(_, it)| &it.detail);
+        let rounds = failures().map(|(score, _)| score.rounds).min();
+        let witnesses =
+            || right().filter(|it| it.attempts.last().score(test).map(|it| it.rounds) >= rounds);
+        let has_right_gpu = witnesses().any(|right| wrong().all(|wrong| wrong.gpu != right.gpu));
+        let is_partly_right =
+            failures().all(|(_, it)| !it.is_total) || witnesses().next().is_some();
+        let message = again(detail, failures().count() > 1);
+        let check = if !target.attempts.is_wrong_twice() {
+            once(name(test), detail)
+        } else if has_right_gpu || gpus(wrong()) == 1 && is_partly_right {
+            condemned(test, message)
+        } else {
+            inconclusive(name(test), message)
         };
         checks.push(check.on(&target.label));
     }
@@ -205,10 +218,11 @@ fn copies(Peers { labels, attempts }: &Peers) -> Vec<Check> {
     let mut checks = Vec::from_iter(
         last.stop
             .as_ref()
-            .map(|stop| stopped(stop, last.stage, labels, false)),
+            .map(|stop| stopped(stop, last.stage, labels, last.is_testing())),
     );
+    checks.extend(passing_error(attempts, labels));
     let repeated: Vec<_> = pairs()
-        .filter(|(test, _)| attempts.repeated_wrong(*test).is_some())
+        .filter(|(test, _)| attempts.is_wrong_twice() && attempts.any_wrong(*test).is_some())
         .collect();
     let about = |test| {
         let detail = attempts.any_wrong(test).map_or("", |it| &it.detail);
@@ -216,8 +230,8 @@ fn copies(Peers { labels, attempts }: &Peers) -> Vec<Check> {
     };
     if let Some(&(test, ends)) = repeated.first() {
         let message = format!(
-            "{}, and again in a fresh process; {} of {} ways between GPUs fail",
-            about(test),
+            "{}; {} of {} ways between GPUs fail",
+            again(&about(test), attempts.failures(test).count() > 1),
             repeated.len(),
             pairs().count()
         );
@@ -252,6 +266,13 @@ fn copies(Peers { labels, attempts }: &Peers) -> Vec<Check> {
         });
     }
     checks
+}
+
+fn again(detail: &str, is_same_test: bool) -> String {
+    match is_same_test {
+        true => format!("{detail}, and again in a fresh process"),
+        false => format!("{detail}, and another answer was wrong in another process"),
+    }
 }
 
 fn condemned(test: Test, message: String) -> Check {

@@ -9,6 +9,7 @@ mod tests;
 mod trial;
 
 use std::fs::{File, TryLockError};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -38,8 +39,10 @@ const LATE_WAIT: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occasion {
     Gate,
-    /// By hand, or for a gate that did not get so far. Seconds make it a burn-in.
-    Later {
+    /// For a node that the gate has kept out.
+    Daemon,
+    /// Seconds make it a burn-in.
+    ByHand {
         seconds: u64,
     },
 }
@@ -63,35 +66,66 @@ pub fn is_of_proof(check: &Check) -> bool {
     check.name.starts_with(NAME)
 }
 
+/// The right to prove. Two proofs would each find the GPUs in use.
+pub struct Turn {
+    lock: Result<Option<File>, TryLockError>,
+    /// If so, what was observed before is out of date.
+    pub has_waited: bool,
+}
+
+impl Turn {
+    /// A lock that cannot be made stops nothing.
+    pub async fn wait(root: &Root, settings: &Health) -> Self {
+        let deadline = Instant::now() + settings.probe_timeout_seconds.duration();
+        let (file, mut has_waited) = (root.lock_file(LOCK).ok(), false);
+        let lock = loop {
+            match file.as_ref().map(File::try_lock) {
+                Some(Err(error @ TryLockError::WouldBlock)) if Instant::now() >= deadline => {
+                    break Err(error);
+                }
+                Some(Err(TryLockError::WouldBlock)) => sleep(LOCK_PAUSE).await,
+                _ => break Ok(file),
+            }
+            has_waited = true;
+        };
+        Self { lock, has_waited }
+    }
+}
+
 /// Proves, and records the result. Its checks include the earlier failures that still stand.
 pub async fn prove(
     root: &Root,
     settings: &Health,
+    turn: Turn,
     seen: &Observation,
     occasion: Occasion,
 ) -> (Proof, ProofRecord) {
-    let (started, time_limit) = (Instant::now(), settings.probe_timeout_seconds.duration());
-    let (seconds, wait) = match occasion {
-        Occasion::Gate => (0, settings.wait_seconds.duration()),
-        Occasion::Later { seconds } => (seconds, settings.wait_seconds.duration().min(LATE_WAIT)),
-    };
-    let Ok(_lock) = lock(root, time_limit).await else {
+    let (started, earlier) = (Instant::now(), ProofRecord::read(root));
+    let Ok(_lock) = turn.lock else {
         let check = Check::unknown(NAME, Reason::GpuInUse, "another proof is running");
         let mut proof = Proof::of_check(check.remedy("Wait for it to end."));
-        let record = ProofRecord::read(root);
-        proof.checks.extend(record.faults(settings));
-        return (proof, record);
+        proof.checks.extend(earlier.faults(settings));
+        return (proof, earlier);
+    };
+    let wait = settings.wait_seconds.duration();
+    let (seconds, wait) = match occasion {
+        Occasion::Gate => (0, wait),
+        // The fabric has had its time, and the daemon will be back.
+        Occasion::Daemon if earlier.blames_only_the_image(settings) => (0, Duration::ZERO),
+        Occasion::Daemon => (0, wait.min(LATE_WAIT)),
+        Occasion::ByHand { seconds } => (seconds, wait.min(LATE_WAIT)),
     };
     let prover = Prover {
         root,
-        time_limit,
-        ready_by: Instant::now() + wait,
+        time_limit: settings.probe_timeout_seconds.duration(),
+        ready_by: started + wait,
+        has_found_fault: AtomicBool::new(false),
     };
     let mut proof = match not_possible(seen) {
         Some(check) => Proof::of_check(check),
-        None => prover.prove(seen.gpus(), seconds).await,
+        None => prover.prove(seen, seconds).await,
     };
-    let record = ProofRecord::update_or_warn(root, |record| record.take_in(&proof));
+    let record = ProofRecord::update_or_warn(root, |record| record.take_in(&proof, occasion));
     report::overrule(&mut proof.checks, &settings.ignore);
     for mut fault in record.faults(settings) {
         if !proof.checks.contains(&fault) {
@@ -103,20 +137,6 @@ pub async fn prove(
         proof.log(started.elapsed());
     }
     (proof, record)
-}
-
-/// Two proofs would each find the GPUs in use. A lock that cannot be made stops nothing.
-async fn lock(root: &Root, time_limit: Duration) -> Result<Option<File>, TryLockError> {
-    let (Ok(file), deadline) = (root.lock_file(LOCK), Instant::now() + time_limit) else {
-        return Ok(None);
-    };
-    while let Err(TryLockError::WouldBlock) = file.try_lock() {
-        if Instant::now() >= deadline {
-            return Err(TryLockError::WouldBlock);
-        }
-        sleep(LOCK_PAUSE).await;
-    }
-    Ok(Some(file))
 }
 
 fn not_possible(seen: &Observation) -> Option<Check> {
@@ -180,11 +200,19 @@ struct Prover<'a> {
     time_limit: Duration,
     /// Until then, a fabric that is not ready is waited for.
     ready_by: Instant,
+    /// The verdict should not wait for the other GPUs' burn-in.
+    has_found_fault: AtomicBool,
 }
 
 impl Prover<'_> {
-    async fn prove(&self, gpus: &[Gpu], seconds: u64) -> Proof {
-        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
+    async fn prove(&self, seen: &Observation, seconds: u64) -> Proof {
+        let (gpus, mut targets, mut skipped) = (seen.gpus(), Vec::new(), Vec::new());
+        if gpus.len() < seen.pci_gpus().count() {
+            let (listed, all) = (gpus.len(), seen.pci_gpus().count());
+            skipped.push(unlisted(format!(
+                "NVML lists only {listed} of the {all} GPUs"
+            )));
+        }
         for target in gpus.iter().flat_map(targets_of) {
             match target {
                 Ok(target) => targets.push(target),
@@ -214,19 +242,34 @@ impl Prover<'_> {
     }
 
     async fn attempt(&self, uuids: &[&str], seconds: u64) -> Attempts {
-        let first = self.trial(uuids, seconds).await;
-        let second = match first.is_worth_repeating() {
-            true => Some(self.trial(uuids, seconds).await),
-            false => None,
-        };
-        Attempts { first, second }
+        let attempts = Attempts::make(|| self.trial(uuids, seconds)).await;
+        if attempts.is_wrong_twice() || attempts.last().means(Meaning::Hardware) {
+            self.has_found_fault.store(true, Ordering::Relaxed);
+        }
+        attempts
     }
 
     /// A process that CUDA has refused once stays refused, so each try has a new one.
     async fn trial(&self, uuids: &[&str], seconds: u64) -> Trial {
         let (mut waits, mut has_said) = (Pace::Steady.waits(), false);
         loop {
-            let trial = Trial::run(self.root, uuids, seconds, self.time_limit).await;
+            let trial = Trial::run(
+                self.root,
+                uuids,
+                seconds,
+                self.time_limit,
+                &self.has_found_fault,
+            )
+            .await;
+            // Whoever interrupts a burn-in should have heard of it.
+            if let Some(wrong) = trial
+                .scores
+                .iter()
+                .find_map(|it| it.wrong.as_ref())
+                .filter(|_| seconds > 0)
+            {
+                tracing::warn!(gpu = uuids.join(","), "{}", wrong.detail);
+            }
             let left = self.ready_by.saturating_duration_since(Instant::now());
             if !trial.means(Meaning::NotReady) || left.is_zero() {
                 return trial;

@@ -4,10 +4,10 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Proof;
 use super::judge::{NAME, PEERS};
+use super::{Occasion, Proof};
 use crate::health::observe::Observation;
-use crate::health::report::{self, Check, Status};
+use crate::health::report::{self, Check, Class, Status, gravest};
 use crate::host::Root;
 use crate::host::state::{self, Stored};
 use crate::settings::Reason;
@@ -41,16 +41,30 @@ impl ProofRecord {
         state::load(root).ok().flatten().unwrap_or_default()
     }
 
+    /// The failures that stand, or else that they are not known.
+    pub fn check(root: &Root, settings: &Health) -> Vec<Check> {
+        match state::load::<Self>(root) {
+            Ok(record) => record.unwrap_or_default().faults(settings),
+            Err(error) => {
+                let message = format!("cannot tell whether a proof has failed: {error:#}");
+                let check = Check::warn(NAME, Reason::ProofNotFinished, message);
+                vec![check.remedy("Run as root. `gpu-node-agent prove` replaces a damaged record.")]
+            }
+        }
+    }
+
     /// Writes only what changes, and leaves no file where nothing stands.
     fn update(root: &Root, change: impl FnOnce(&mut Self)) -> (Self, Result<()>) {
-        let before = Self::read(root);
-        let mut record = before.clone();
+        let before = state::load::<Self>(root)
+            .map(Option::unwrap_or_default)
+            .ok();
+        let mut record = before.clone().unwrap_or_default();
         change(&mut record);
         if record.faults.is_empty() {
             record.gpus.clear();
         }
         let saved = match () {
-            _ if record == before => Ok(()),
+            _ if before.as_ref() == Some(&record) => Ok(()),
             _ if record == Self::default() => state::remove::<Self>(root),
             _ => state::save(root, &record),
         };
@@ -76,14 +90,20 @@ impl ProofRecord {
         .1
     }
 
-    /// A stopped instance starts on other GPUs, and takes its disk along.
+    /// A stopped instance starts on other GPUs, and takes its disk along. A GPU that is
+    /// merely missing keeps its fault.
     fn move_to(&mut self, gpus: &[String]) {
         if !gpus.is_empty() && !gpus.iter().any(|gpu| self.gpus.contains(gpu)) {
             self.faults.clear();
+        } else if gpus.len() < self.gpus.len() {
+            return;
         }
+        self.faults
+            .retain(|fault| fault.gpu.as_ref().is_none_or(|gpu| gpus.contains(gpu)));
+        self.gpus = gpus.into();
     }
 
-    pub fn take_in(&mut self, proof: &Proof) {
+    pub fn take_in(&mut self, proof: &Proof, occasion: Occasion) {
         let gpus = Vec::from_iter(proof.gpus.iter().map(|gpu| gpu.uuid.clone()));
         self.move_to(&gpus);
         let has_passed = |uuid: &String| {
@@ -119,12 +139,9 @@ impl ProofRecord {
             }
         }));
         self.faults = faults;
-        if self.gpus.iter().all(|gpu| !gpus.contains(gpu)) && !gpus.is_empty() {
-            self.gpus = gpus;
-        }
         let is_warning = |check: &&Check| {
-            matches!(check.status, Status::Warn | Status::Unknown)
-                && check.reason != Reason::GpuInUse
+            check.status == Status::Unknown
+                || check.status == Status::Warn && check.reason != Reason::GpuInUse
         };
         self.warnings = proof
             .checks
@@ -132,7 +149,12 @@ impl ProofRecord {
             .filter(is_warning)
             .map(as_warning)
             .collect();
-        self.owed = false;
+        // Whoever looks into a quarantined node may run one that reaches no GPU.
+        let is_whole =
+            !gpus.is_empty() && gpus.iter().all(has_passed) && gravest(&proof.checks).is_none();
+        self.owed &= matches!(occasion, Occasion::ByHand { .. })
+            && !is_whole
+            && !failures().any(Check::is_urgent);
     }
 
     /// For a gate that runs no proof.
@@ -151,8 +173,17 @@ impl ProofRecord {
         checks
     }
 
-    /// What keeps the node out until the proof that it owes has run. A node that the
-    /// settings have let in may have work by now, and owes none.
+    /// Such a failure may pass by itself, as when fabric manager comes late.
+    pub fn blames_only_the_image(&self, settings: &Health) -> bool {
+        let faults = self.faults(settings);
+        gravest(&faults).is_some_and(|_| {
+            faults
+                .iter()
+                .all(|it| !it.is_finding() || it.class == Some(Class::Image))
+        })
+    }
+
+    /// What keeps the node out until the proof that it owes has run.
     pub fn debt(&self, settings: &Health) -> Option<Check> {
         let is_ignored = settings.ignore.contains(&Reason::ProofPending.to_string());
         (self.owed

@@ -1,5 +1,6 @@
 //! The verdicts, over made-up trials.
 
+use futures::FutureExt;
 use proptest::prelude::*;
 
 use super::trial::{Score, Stage, Stop, Test, Wrong};
@@ -15,6 +16,7 @@ fn score(test: Test, is_total: Option<bool>) -> Score {
             detail: "wrong".into(),
         }),
         covered: 1,
+        rounds: 4,
         missed_sms: 0,
         rates: vec![1.0, 1.0],
     }
@@ -123,7 +125,7 @@ fn peer_copies_condemn_only_a_gpu_that_is_in_all_that_fail() {
 fn a_failure_stands_until_the_same_gpu_passes_or_the_gpus_are_others() {
     let mut record = ProofRecord::default();
     let mut after = |proof: Proof| {
-        record.take_in(&proof);
+        record.take_in(&proof, Occasion::Gate);
         record = serde_json::from_value(serde_json::to_value(&record).unwrap()).unwrap();
         let faults = record.faults(&Health::default());
         Vec::from_iter(faults.iter().map(|it| it.key())).join(", ")
@@ -165,6 +167,73 @@ fn a_failure_stands_until_the_same_gpu_passes_or_the_gpus_are_others() {
     let mut elsewhere = proof(&[stopped(error(999))], None);
     elsewhere.gpus[0].uuid = "GPU-new".into();
     assert_eq!(after(elsewhere), "");
+
+    assert_eq!(after(proof(&[right(), miscalculating()], None)), fault);
+    let mut overlapping = proof(&[right(), right()], None);
+    overlapping.gpus[1].uuid = "GPU-new".into();
+    assert_eq!(after(overlapping), "");
+}
+
+#[test]
+fn a_proof_by_hand_pays_a_debt_only_if_it_comes_to_a_verdict() {
+    let is_paid = |proof: Proof, occasion| {
+        let mut record: ProofRecord = serde_json::from_str(r#"{"owed": true}"#).unwrap();
+        record.take_in(&proof, occasion);
+        record.debt(&Health::default()).is_none()
+    };
+    let by_hand = Occasion::ByHand { seconds: 0 };
+    for (other, right_answer) in [
+        (right(), true),
+        (miscalculating(), true),
+        (stopped(Stop::InUse("busy".into())), false),
+        (stopped(error(999)), false),
+        (stopped(error(802)), false),
+    ] {
+        let proof = proof(&[right(), other], None);
+        assert_eq!(is_paid(proof.clone(), by_hand), right_answer, "{proof:?}");
+        assert!(is_paid(proof, Occasion::Daemon));
+    }
+    assert!(!is_paid(Proof::default(), by_hand));
+}
+
+/// What comes of a GPU whose processes go like this, all of which must be used.
+fn attempts(trials: &[&Trial]) -> Attempts {
+    let mut trials = trials.iter();
+    let next = || std::future::ready((*trials.next().unwrap()).clone());
+    let attempts = Attempts::make(next).now_or_never().unwrap();
+    assert_eq!(trials.next(), None);
+    attempts
+}
+
+#[test]
+fn wrong_answers_in_two_processes_condemn_whatever_else_happened() {
+    let (clean, sum) = (&right().first, &miscalculating().first);
+    let product = &finished([None, None, Some(false), None]);
+    let failed = &Trial {
+        stop: Some(error(719)),
+        ..clean.clone()
+    };
+    for (trials, reasons) in [
+        (&[sum, product][..], "GpuMiscalculates"),
+        (&[failed, sum, sum], "GpuMiscalculates"),
+        (&[failed, sum, clean], "WrongAnswerOnce"),
+        (&[failed, clean], "CudaFailed"),
+    ] {
+        let proof = proof(&[attempts(trials), right()], None);
+        let odd = proof.checks.iter().filter(|it| it.status != Status::Pass);
+        let mut seen = Vec::from_iter(odd.map(|it| it.reason.to_string()));
+        seen.dedup();
+        assert_eq!(seen, [reasons]);
+        assert_eq!(condemned(&proof).is_empty(), reasons != "GpuMiscalculates");
+    }
+}
+
+#[test]
+fn a_gpu_that_did_only_shorter_sums_is_no_witness() {
+    let mut longer = finished([None, None, Some(true), None]);
+    longer.scores[2].rounds = 16;
+    let proof = proof(&[twice(longer), right()], None);
+    assert_eq!(Verdict::of(&proof.checks), Verdict::Unknown);
 }
 
 fn any_trial() -> impl Strategy<Value = Trial> {
@@ -214,16 +283,16 @@ proptest! {
         for device in condemned(&proof) {
             let Attempts { first, second } = &all[device["GPU ".len()..].parse::<usize>().unwrap()];
             let second = second.as_ref();
-            let repeats = |test| first.wrong(test).is_some() && second.is_some_and(|it| it.wrong(test).is_some());
+            let repeats = first.has_wrong_answer() && second.is_some_and(Trial::has_wrong_answer);
             let is_hardware = matches!(code(second.unwrap_or(first)), Some(214 | 220));
-            prop_assert!(is_hardware || Test::OF_ONE_GPU.into_iter().any(repeats));
+            prop_assert!(is_hardware || repeats);
         }
         let blames_image = proof.checks.iter().any(|check| check.class == Some(Class::Image));
         prop_assert_eq!(blames_image, all.iter().any(|it| matches!(code(it.last()), Some(802..=804 | 919))));
         if Verdict::of(&proof.checks) == Verdict::Healthy {
             let is_excused = |it: &Attempts| matches!(it.last().stop, None | Some(Stop::InUse(_)));
             prop_assert!(all.iter().all(is_excused));
-            prop_assert!(all.iter().all(|it| Test::OF_ONE_GPU.iter().all(|&test| it.repeated_wrong(test).is_none())));
+            prop_assert!(all.iter().all(|it| !it.is_wrong_twice()));
         }
     }
 

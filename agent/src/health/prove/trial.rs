@@ -1,5 +1,6 @@
 //! One child process's work, as plain data, and running it under a deadline.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -37,6 +38,8 @@ pub struct Score {
     pub wrong: Option<Wrong>,
     /// The bytes, or the SMs, that it covered.
     pub covered: u64,
+    /// How long the longest sum was. A faster GPU is given longer ones.
+    pub rounds: u32,
     /// The SMs that it should have covered as well.
     pub missed_sms: u32,
     /// Bytes or floating-point operations a second. Copies with the host have one for each way.
@@ -119,7 +122,14 @@ impl Stop {
 impl Trial {
     /// With one UUID the child tests that GPU, and with more the copies between them. It is
     /// killed once it has been silent for `time_limit`, or is that much past `seconds`.
-    pub async fn run(root: &Root, uuids: &[&str], seconds: u64, time_limit: Duration) -> Self {
+    /// Once `is_enough` is set, a burn-in ends with its round.
+    pub async fn run(
+        root: &Root,
+        uuids: &[&str],
+        seconds: u64,
+        time_limit: Duration,
+        is_enough: &AtomicBool,
+    ) -> Self {
         let (mut trial, visible) = (Self::default(), uuids.join(","));
         // Without the second, the driver keeps what it compiles in the user's home.
         let variables = [
@@ -141,8 +151,13 @@ impl Trial {
             match timeout_at(deadline(), child.next()).await {
                 Ok(Some(Message::Stage(stage))) => trial.stage = stage,
                 Ok(Some(Message::Score(score))) => {
+                    let ends_round = Test::OF_ONE_GPU.ends_with(&[score.test]);
                     trial.scores.retain(|old| old.test != score.test);
                     trial.scores.push(score);
+                    if seconds > 0 && ends_round && is_enough.load(Ordering::Relaxed) {
+                        let _ = timeout_at(deadline(), child.kill()).await;
+                        break None;
+                    }
                 }
                 Ok(Some(Message::Done(result))) => {
                     // Whoever comes next needs the GPU to be free, which it is once the process has gone.
@@ -169,6 +184,11 @@ impl Trial {
 
     pub fn has_wrong_answer(&self) -> bool {
         self.scores.iter().any(|score| score.wrong.is_some())
+    }
+
+    /// Whether it got as far as a test.
+    pub fn is_testing(&self) -> bool {
+        matches!(self.stage, Stage::Testing(_))
     }
 
     pub fn is_clean(&self) -> bool {
@@ -202,6 +222,20 @@ pub struct Attempts {
 }
 
 impl Attempts {
+    /// A wrong answer that only the repeat of an error gave has a repeat of its own.
+    pub async fn make<F: Future<Output = Trial>>(mut run: impl FnMut() -> F) -> Self {
+        let mut first = run().await;
+        let mut second = None;
+        if first.is_worth_repeating() {
+            let mut next = run().await;
+            if next.has_wrong_answer() && !first.has_wrong_answer() && next.is_worth_repeating() {
+                first = std::mem::replace(&mut next, run().await);
+            }
+            second = Some(next);
+        }
+        Self { first, second }
+    }
+
     pub fn last(&self) -> &Trial {
         self.second.as_ref().unwrap_or(&self.first)
     }
@@ -210,8 +244,15 @@ impl Attempts {
         self.first.wrong(test).or(self.last().wrong(test))
     }
 
-    pub fn repeated_wrong(&self, test: Test) -> Option<[&Wrong; 2]> {
-        Some([self.first.wrong(test)?, self.second.as_ref()?.wrong(test)?])
+    /// It need not be the same test: a marginal GPU is wrong now here and now there.
+    pub fn is_wrong_twice(&self) -> bool {
+        self.first.has_wrong_answer() && self.second.as_ref().is_some_and(Trial::has_wrong_answer)
+    }
+
+    /// One score from each process in which this test went wrong.
+    pub fn failures(&self, test: Test) -> impl Iterator<Item = (&Score, &Wrong)> {
+        let trials = std::iter::once(&self.first).chain(&self.second);
+        trials.filter_map(move |trial| trial.score(test).zip(trial.wrong(test)))
     }
 
     pub fn is_right(&self, test: Test) -> bool {

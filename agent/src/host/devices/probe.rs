@@ -60,6 +60,11 @@ impl Probe {
         None
     }
 
+    /// Waits for its end, too.
+    pub async fn kill(&mut self) -> io::Result<()> {
+        self.process.kill().await
+    }
+
     /// Waits for its end, and says how that came.
     pub async fn ended(&mut self) -> String {
         let status = self.process.wait().await;

@@ -12,6 +12,7 @@ use crate::host::Root;
 use crate::watch::decide::Intent;
 use crate::watch::world::Host;
 
+const FIRST_CHECK_TIME: Duration = Duration::from_secs(10);
 const BUG_REPORT_TIME: Duration = Duration::from_secs(120);
 /// The longest that a repair waits, should the disk hang too.
 const LONGEST_WAIT: Duration = Duration::from_secs(135);
@@ -24,6 +25,15 @@ pub type Kept = watch::Sender<Option<Timestamp>>;
 pub async fn keep(root: &Root, host: &impl Host, intent: &watch::Sender<Intent>, kept: &Kept) {
     let case = |intent: &Intent| Some((intent.evidence.as_ref()?.condemned_at, intent.is_paused));
     super::follow(intent, case, async |&wanted| {
+        // A failed proof condemns as soon as the daemon starts.
+        if let Some((_, false)) = wanted {
+            let is_early = |it: &Intent| it.evidence.as_ref().is_some_and(|it| !it.knows_gpus);
+            let _ = timeout(
+                FIRST_CHECK_TIME,
+                intent.subscribe().wait_for(|it| !is_early(it)),
+            )
+            .await;
+        }
         let latest = || {
             let intent = intent.borrow();
             intent.evidence.clone().filter(|_| case(&intent) == wanted)

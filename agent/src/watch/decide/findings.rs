@@ -70,6 +70,8 @@ pub struct Findings {
     escalate_after: Option<Duration>,
     /// Every GPU that has been seen in this boot, since one that is lost no longer says which it is.
     boards: Vec<Board>,
+    /// The node has been open to work since the gate, so the daemon runs no proof.
+    pub has_served: bool,
 }
 
 impl Stored for Findings {
@@ -104,7 +106,7 @@ impl Findings {
             .filter(|finding| finding.name != xid::NAME && !prove::is_of_proof(finding))
             .cloned()
             .collect();
-        (self.has_verdict, self.first_trouble) = (true, false);
+        (self.has_verdict, self.first_trouble, self.has_served) = (true, false, false);
         self.confirmed
             .retain(|fault| !self.tolerated.contains(&fault.key()));
         self.lasting

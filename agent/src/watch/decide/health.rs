@@ -12,11 +12,11 @@ use crate::cluster::Condition;
 use crate::health::control::Clear;
 use crate::health::evidence::Evidence;
 use crate::health::gate::GateVerdict;
-use crate::health::prove::ProofRecord;
+use crate::health::prove::{self, ProofRecord};
 use crate::health::xid::Ledger;
-use crate::health::{Expected, Inspection, Status, conditions};
+use crate::health::{Check, Class, Expected, Inspection, Status, conditions};
 use crate::settings::Reason;
-use crate::settings::health::{Health as Settings, HealthAction, XidClass};
+use crate::settings::health::{Health as Settings, HealthAction, OnFailure, XidClass};
 
 /// The longest wait for the next check while something is wrong.
 const TROUBLED_INTERVAL: Duration = Duration::from_secs(10);
@@ -96,12 +96,23 @@ impl Health {
         news.map(News::Problem).collect()
     }
 
-    /// Not before checks of our own have passed.
-    pub fn should_prove(&self) -> bool {
-        let is_pending = |it: &Assessment| matches!(&it.findings[..], [only] if only.reason == Reason::ProofPending);
-        self.last_seen.is_some()
+    fn debt(&self, settings: &Settings) -> Option<Check> {
+        self.proof
+            .debt(settings)
+            .filter(|_| !self.findings.has_served)
+    }
+
+    /// For a node that the gate quarantined, once checks of our own have passed.
+    pub fn should_prove(&self, settings: &Settings) -> bool {
+        let is_all_that_is_left = |it: &Assessment| it.findings.iter().all(prove::is_of_proof);
+        let may_mend = settings.prove
+            && !self.findings.has_served
+            && self.proof.blames_only_the_image(settings)
+            && settings.gate_policy() == OnFailure::Quarantine;
+        (self.debt(settings).is_some() || may_mend)
+            && self.last_seen.is_some()
             && !self.is_paused()
-            && self.assessment.as_ref().is_some_and(is_pending)
+            && self.assessment.as_ref().is_some_and(is_all_that_is_left)
     }
 
     pub fn obey(&mut self, paused: bool, clear: Option<Clear>, now: Timestamp) -> Option<News> {
@@ -196,9 +207,17 @@ impl Health {
 
         self.findings.ignore(&settings.ignore);
         self.findings.escalate_after(settings.escalate_after());
-        let mut certain = [self.xids.checks(settings), self.proof.faults(settings)].concat();
+        let (mut unproved, debt) = (self.proof.faults(settings), self.debt(settings));
+        // The reboot may have mended it, which only the proof that is owed can show.
+        for fault in unproved
+            .iter_mut()
+            .filter(|it| debt.is_some() && it.class == Some(Class::Reboot))
+        {
+            fault.class = Some(Class::Transient);
+        }
+        let mut certain = [self.xids.checks(settings), unproved].concat();
         let mut assessment = self.findings.assess(&certain, settings.on_failure);
-        if let (NodeHealth::Fit, Some(debt)) = (&assessment.health, self.proof.debt(settings)) {
+        if let (NodeHealth::Fit, Some(debt)) = (&assessment.health, debt) {
             certain.push(debt);
             assessment = self.findings.assess(&certain, settings.on_failure);
         }
@@ -212,6 +231,8 @@ impl Health {
         self.shows_repair_condition |= assessment.condemning.is_some()
             || self.last_seen.as_ref().is_some_and(|seen| seen.has_gpus);
         self.assessment = is_known.then(|| within(assessment, settings.action));
+        self.findings.has_served |=
+            matches!(self.now(), Some(NodeHealth::Fit | NodeHealth::Faulty(_)));
         xids.into_iter()
             .map(News::Xid)
             .chain(self.announce(now))
@@ -269,6 +290,7 @@ impl Health {
                 .and_then(|it| it.inventory.driver_version.clone()),
             gpus: self.findings.boards().into(),
             kernel_log: self.xids.lines(),
+            knows_gpus: self.last_seen.is_some() || !self.findings.boards().is_empty(),
         })
     }
 

@@ -134,7 +134,8 @@ impl Machine {
             round: self.health.round,
             expected: self.health.expected.clone(),
             listen_to_nvml: self.health.should_listen(&self.settings().health),
-            prove: self.health.should_prove() && !self.settings().drain.dry_run,
+            prove: self.health.should_prove(&self.settings().health)
+                && !self.settings().drain.dry_run,
         }
     }
 

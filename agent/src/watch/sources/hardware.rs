@@ -44,10 +44,12 @@ async fn follow(root: &Root, follower: &Follower, pods: &watch::Sender<PodList>,
             _ = ticks.tick() => {}
             () = follower.news() => {}
         }
+        // The gate writes its verdict last, so the record that is read after one is as new.
+        let verdict = memory::recall::<GateVerdict>(root);
         inbox
             .send_new(&mut proof, ProofRecord::read(root), Event::Proof)
             .await;
-        if let Some(verdict) = memory::recall::<GateVerdict>(root) {
+        if let Some(verdict) = verdict {
             inbox.send_new(&mut gate, verdict, Event::Gate).await;
         }
         let given = Orders::read(root);
@@ -107,7 +109,7 @@ async fn prove(
             _ = inquiry.wait_for(|it| !it.prove) => continue,
         };
         inbox.send(Event::Proof(record)).await;
-        // If another proof was in the way, this one gets a try after each check.
+        // While one is still wanted, there is a try after each check.
         let round = inquiry.borrow().round;
         inquiry.wait_for(|it| it.round > round).await?;
     }

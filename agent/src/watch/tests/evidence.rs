@@ -8,7 +8,7 @@ use crate::health::{Board, evidence, memory};
 
 impl Node {
     /// Newest first.
-    fn evidence(&self) -> Vec<Value> {
+    pub(super) fn evidence(&self) -> Vec<Value> {
         let files = evidence::files(&self.root).into_iter();
         files
             .map(|(_, text)| serde_json::from_str(&text.unwrap()).unwrap())

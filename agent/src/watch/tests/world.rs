@@ -73,6 +73,7 @@ pub struct World {
     pub boards: RefCell<Vec<Board>>,
     /// What a proof would leave standing.
     pub proof: RefCell<ProofRecord>,
+    pub check_time: Cell<Duration>,
     /// How long the bug report takes, whatever its limit.
     pub bug_report_time: Cell<Duration>,
     pub kernel_log: RefCell<Vec<Record>>,
@@ -105,6 +106,7 @@ impl World {
             boards: RefCell::default(),
             proof: RefCell::default(),
             bug_report_time: Cell::default(),
+            check_time: Cell::default(),
             // No kernel has logged nothing.
             kernel_log: RefCell::new(vec![Record {
                 sequence: 0,
@@ -369,7 +371,7 @@ impl Cloud for World {
 
 impl Host for World {
     async fn inspect(&self, _: &Settings, _: &Expected) -> Option<Inspection> {
-        sleep(LATENCY).await;
+        sleep(LATENCY + self.check_time.get()).await;
         let mut inventory = Inventory::default();
         inventory.boards = self.boards.borrow().clone();
         Some(Inspection {

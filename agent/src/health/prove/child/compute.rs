@@ -60,6 +60,7 @@ fn test<S: Sum>(kernels: &Kernels, seed: u32, length: Duration) -> Result<Score,
             test: S::TEST,
             wrong: wrong(S::NAME, &sum.mark(&answers)?, &sms),
             covered: seen.len() as u64,
+            rounds,
             missed_sms: context.sms.saturating_sub(seen.len() as u32),
             rates: vec![rate(
                 blocks as f64 * f64::from(rounds) * f64::from(S::BLOCK_OPERATIONS),

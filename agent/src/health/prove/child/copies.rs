@@ -86,6 +86,7 @@ fn score(test: Test, sent: &[u64], came: &[u64], times: &[f64]) -> Score {
         test,
         wrong,
         covered: bytes as u64,
+        rounds: 1,
         missed_sms: 0,
         rates: times
             .iter()

@@ -35,6 +35,7 @@ pub fn test(kernels: &Kernels, seed: u32) -> Result<Score, Stop> {
         test: Test::Memory,
         wrong: None,
         covered: 0,
+        rounds: 1,
         missed_sms: 0,
         rates: Vec::new(),
     };

@@ -16,6 +16,8 @@ const STINT: Duration = Duration::from_secs(2);
 
 pub fn serve(seconds: u64, uuids: &[String]) {
     probe::confine();
+    // On a GB200 the kernel counts a GPU's memory as the host's. If that runs out, end this first.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     send(&Message::Done(run(Duration::from_secs(seconds), uuids)));
 }
 

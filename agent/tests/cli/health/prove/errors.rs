@@ -1,6 +1,7 @@
 //! Errors, hangs and crashes of the driver.
 
 use cuda_stand_in::Fault;
+use nvml_stand_in::Machine;
 
 use super::{EIGHT_PEERS, FOUR, LIBRARY, ONE, Report, Rig, error};
 use crate::node::eventually;
@@ -61,19 +62,21 @@ fn an_uncorrectable_error_condemns_its_gpu() {
     }
     let rig = Rig::new(EIGHT_PEERS).faulty(6, error("cuMemcpyPeer", 220));
     rig.prove().is(condemned).says("to GPU 6 ");
-    Rig::new(FOUR)
-        .all_faulty(error("cuInit", 214))
-        .prove()
-        .is("unknown CudaFailed/unknown");
+    for instance_type in [ONE, FOUR] {
+        Rig::new(instance_type)
+            .all_faulty(error("cuInit", 214))
+            .prove()
+            .is("unknown CudaFailed/unknown");
+    }
 }
 
 #[test]
-fn an_error_that_does_not_repeat_is_forgotten() {
+fn an_error_that_does_not_repeat_only_warns() {
     let rig = Rig::new(ONE).computing(|cuda| {
         cuda.gpus[0].faults.push(error("cuLaunchKernel", 719));
         cuda.gpus[0].faulty_processes = Some(1);
     });
-    rig.prove().is("healthy");
+    rig.prove().is("healthy CudaFailed/warn").says("719");
 }
 
 #[test]
@@ -117,6 +120,14 @@ fn without_nvml_it_could_not_tell_and_without_a_gpu_there_is_nothing_to_prove() 
     Rig::with(ONE, |machine| machine.driver = None)
         .prove()
         .is("unknown ProofNotFinished/unknown");
+    let rig = Rig::new(FOUR);
+    let mut fewer = rig.machine.clone();
+    fewer.gpus.pop();
+    let scenario = serde_json::to_vec(&fewer).unwrap();
+    std::fs::write(Machine::scenario(rig.node.root()), scenario).unwrap();
+    rig.prove()
+        .is("unknown ProofNotFinished/unknown")
+        .says("only 3 of the 4 GPUs");
     assert_eq!(
         Rig::new("m5.large").prove().is("healthy").status("proof"),
         "unsupported"

@@ -2,7 +2,7 @@
 
 use cuda_stand_in::Fault;
 
-use super::{EIGHT_PEERS, FOUR, ONE, Rig, error};
+use super::{EIGHT_PEERS, FOUR, ONE, Report, Rig, error};
 use crate::node::Run;
 
 const MEMORY: &str = "unhealthy GpuMemoryCorrupt/replace";
@@ -180,5 +180,25 @@ fn a_failure_stands_across_a_reboot_until_a_proof_passes_or_it_is_cleared() {
 
     let rig = fail(rig);
     Run::of(&mut rig.command(&["health", "clear"])).exits(0);
+    rig.check().is("healthy");
+}
+
+#[test]
+fn a_burn_in_ends_on_every_gpu_once_one_has_failed() {
+    let rig = Rig::new(FOUR).faulty(3, Fault::WrongFloat { sm: Some(0) });
+    let mut burn_in = rig.prove_command();
+    let report = Report::of(burn_in.args(["--seconds", "86400"]));
+    report.is(MISCALCULATES).only_on(3);
+}
+
+#[test]
+fn a_damaged_record_is_named_until_a_proof_replaces_it() {
+    let rig = Rig::new(ONE);
+    rig.node
+        .write("/var/lib/gpu-node-agent/health-proof.json", "{");
+    rig.check()
+        .is("healthy ProofNotFinished/warn")
+        .says("health-proof.json is damaged");
+    rig.prove().is("healthy");
     rig.check().is("healthy");
 }

@@ -128,6 +128,41 @@ async fn a_node_that_was_quarantined_before_its_proof_is_proved_before_it_takes_
 }
 
 #[tokio::test]
+async fn a_node_that_stays_out_gets_no_second_proof_until_it_is_cleared() -> Result<()> {
+    let bench = Bench::start().await?;
+    let mut node = node(&bench, FOUR, &Machine::t4(4), "on_failure = 'stay-out'").await?;
+    node.set_cuda(&faulty(&[1], MISCALCULATION))?;
+    node.boot(bench.bootstrap_script("")).await?;
+    node.wait_unit("cloud-final", "failed").await?;
+    node.exec(&["systemctl", "is-system-running", "--wait"])
+        .await?;
+
+    node.set_machine(&Machine::t4(4))?;
+    node.sh("! systemctl restart gpu-node-agent-run").await?;
+    assert!(bench.nodes().get_opt(node.name()).await?.is_none());
+    node.sh("gpu-node-agent health clear; systemctl restart gpu-node-agent-run")
+        .await?;
+    node.wait_ready().await?;
+    node.run_pod("job").await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_node_whose_fabric_comes_after_the_gate_takes_pods_by_itself() -> Result<()> {
+    let bench = Bench::start().await?;
+    pending_job(&bench).await?;
+    let mut node = node(&bench, FOUR, &Machine::t4(4), "wait_seconds = 1").await?;
+    node.set_cuda(&faulty(&[0, 1, 2, 3], error(802)))?;
+    node.boot(bench.bootstrap_script("")).await?;
+    wait_condition(&node, OWN, "False", "CudaNotReady").await?;
+    more_checks(&node).await?;
+    assert!(is_cordoned(&node).await?);
+    node.set_machine(&Machine::t4(4))?;
+    node.wait_pod_output("job", "training").await?;
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_gate_lets_in_what_it_cannot_tell_and_keeps_out_a_faulty_image() -> Result<()> {
     let bench = Bench::start().await?;
     let mut node = node(&bench, FOUR, &Machine::t4(4), "").await?;
