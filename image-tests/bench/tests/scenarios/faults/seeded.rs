@@ -256,8 +256,16 @@ impl Run {
             stopped.len() <= pods.len() + self.restarts,
             "replacements were evicted: {stopped:?}"
         );
-        // A new Node gets its cordon and its condition in writes of their own, in either order.
-        if self.story.iter().any(|fault| fault == "new Node") {
+        // The cordon is a write of its own. A drain goes on while that one is held up, and a new Node
+        // gets it and the condition in either order.
+        let may_delay = [
+            "new Node",
+            "slow API server",
+            "throttling",
+            "reset",
+            "partition",
+        ];
+        if self.story.iter().any(|fault| may_delay.contains(&&**fault)) {
             self.node.wait_cordoned(true).await?;
         }
         ensure!(self.node.is_cordoned().await?);
