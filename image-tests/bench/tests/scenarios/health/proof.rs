@@ -183,12 +183,12 @@ async fn the_gate_lets_in_what_it_cannot_tell_and_keeps_out_a_faulty_image() -> 
     assert!(is_cordoned(&node).await?);
 
     // The annotation turns the proof off for the next gate too.
-    node.sh("gpu-node-agent health clear").await?;
     let annotation = "gpu-node-agent/settings=health.prove = false";
     bench
         .kubectl(&["annotate", "node", node.name(), annotation], "")
         .await?;
     wait_events(&bench, &node, "SettingsChanged").await?;
+    node.sh("gpu-node-agent health clear").await?;
     wait_cordoned(&node, false).await?;
     more_checks(&node).await?;
     let scenario = node.hardware().join("cuda.json");
