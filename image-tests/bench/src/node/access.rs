@@ -18,7 +18,16 @@ impl Node {
         let mut command = Command::new("nsenter");
         command.args(["--target", &self.init_pid()?.to_string()]);
         command.args(["--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup"]);
-        command.arg("/run/bench/exec").args(arguments);
+        // A shutdown stops every process for a moment. nsenter would stop with its child and stay
+        // so, and the child that it never reaps would keep the node from ending. A shell just waits.
+        command.args([
+            "--no-fork",
+            "/bin/sh",
+            "-c",
+            r#"/run/bench/exec "$@"; exit"#,
+            "sh",
+        ]);
+        command.args(arguments);
         Ok(command)
     }
 

@@ -9,6 +9,7 @@ mod health;
 mod image;
 mod interruptions;
 mod join;
+mod machine;
 mod proxies;
 mod story;
 mod takeover;
