@@ -1,4 +1,7 @@
 //! A call of bootstrap.sh: its flags, its variables and the cluster's name.
+//!
+//! Flags come in any order, as `--flag value` or `--flag=value`. The last repeat wins, and
+//! a flag overrides its variable.
 
 use std::collections::BTreeMap;
 
