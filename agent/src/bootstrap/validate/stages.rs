@@ -1,4 +1,7 @@
 //! What cloud-init does with its parts of the user data, and in which order.
+//!
+//! The order is: boot hooks, `bootcmd`, `write_files`, the folders of `/var/lib/cloud/scripts`,
+//! script parts, `runcmd`.
 
 use super::habits;
 use super::rehearsal::{Record, Rehearsal};
