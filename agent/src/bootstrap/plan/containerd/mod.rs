@@ -248,6 +248,7 @@ fn add_config(
 }
 
 /// containerd 2 reads schema 2 as well, so the file is in the one that the user writes.
+/// If no source says, a call of bootstrap.sh alone gets schema 2, as scripts for AL2 expect.
 fn choose_version(sources: &Sources<'_>, asked: Option<u64>) -> u64 {
     match (sources.machine.containerd_version.0, asked) {
         (..2, _) => 2,
