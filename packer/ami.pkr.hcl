@@ -1,7 +1,7 @@
 # Turns AWS's AL2023 NVIDIA EKS AMI into ours. docs/ami.md is the manual.
 
-# There is no required_plugins block, because it makes 1.9.5, which has the
-# amazon plugin built in, go to the network for it.
+# There is no required_plugins block, because it makes 1.9.5, the last release with
+# the amazon plugin built in, go to the network for it.
 packer {
   required_version = ">= 1.9.5"
 }

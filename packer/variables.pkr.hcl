@@ -87,7 +87,7 @@ variable "ssh_cidrs" {
 
 variable "ssh_interface" {
   type        = string
-  description = "How Packer reaches the builder: public_ip, private_ip or session_manager."
+  description = "How Packer reaches the builder: public_ip, private_ip, or session_manager with AWS's plugin installed."
   default     = "public_ip"
 
   validation {
@@ -120,7 +120,7 @@ variable "endpoint_url" {
 
 variable "efa_version" {
   type        = string
-  description = "The EFA installer's version. Empty means the source AMI's, or the one that the agent pins if that is newer."
+  description = "The EFA installer's version. Empty means the source AMI's, or the one that the agent pins if that is newer. The build never downgrades the source AMI's."
   default     = ""
 
   validation {
@@ -142,7 +142,7 @@ variable "efa_sha256" {
 
 variable "efa_install" {
   type        = string
-  description = "minimal is the kernel module and rdma-core. full adds libfabric and MPI, which containers usually bring."
+  description = "minimal is the kernel module and rdma-core. full adds libfabric and MPI, which containers usually bring. If the agent has no checksum for the source AMI's release, full needs efa_version and efa_sha256."
   default     = "minimal"
 
   validation {
@@ -236,7 +236,7 @@ variable "tags" {
 
 variable "manifest" {
   type        = string
-  description = "Where to write the manifest. Each build adds an entry."
+  description = "Where to write the manifest. Each build adds an entry. `make ami` sets it to target/ami-manifest.json."
   default     = "manifest.json"
 
   validation {
