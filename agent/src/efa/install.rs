@@ -1,4 +1,7 @@
 //! `efa install`: fetch, verify, unpack, run AWS's installer, and check its work.
+//!
+//! A root folder does not confine the installer's script, which only gets the folder in
+//! `GPU_NODE_AGENT_ROOT`. So there an archive with packages is verified, but not run.
 
 use std::time::Duration;
 
