@@ -1,4 +1,7 @@
 //! The check and the proof that stand between a booting node and its first pod.
+//!
+//! The EKS AMI sets up the driver at boot and does not order kubelet after that, so the gate
+//! waits for whatever time can mend.
 
 use std::time::Duration;
 

@@ -82,7 +82,7 @@ fn allowed_per_minute(counter: Counter, gpu: &Gpu) -> f64 {
             let known =
                 |(generation, lanes): &(u32, u32)| (1..=6).contains(generation) && *lanes > 0;
             let (generation, lanes) = gpu.pcie.filter(known).unwrap_or(FASTEST_PCIE);
-            // One bit in 10^12.
+            // One bit in 10^12, which is 16 a minute for Gen4 x16.
             (0.06 * PCIE_RATES[generation as usize - 1] * f64::from(lanes)).ceil()
         }
     }

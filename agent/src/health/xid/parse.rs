@@ -80,6 +80,7 @@ pub fn parse(text: &str) -> Option<Event<'_>> {
             None
         }
     } else if text.starts_with("NVRM: API mismatch") {
+        // A container's own library logs this too. The driver check shows if the host is affected.
         event(Kind::VersionMismatch, None, None, XidClass::Software)
     } else {
         let rest = text

@@ -51,6 +51,7 @@ pub async fn keep(root: &Root, host: &impl Host, intent: &watch::Sender<Intent>,
             );
             Progress::default()
         });
+        // The script opens the GPUs, so a pause puts it off.
         if is_paused {
             return save(root, &evidence, &progress).await;
         }
