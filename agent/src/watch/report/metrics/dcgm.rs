@@ -75,6 +75,8 @@ pub fn write(
         }
     }
     // These come from the kernel log, and matter most when NVML no longer answers.
+    // A code that the GPU has had before shows again only once it is announced again, which can
+    // take ten minutes.
     let mut unnamed = xids.last_xids();
     let code_of = |gpu: &MeasuredGpu| unnamed.get(gpu.slot.as_deref()?).copied();
     let named = Vec::from_iter(
