@@ -1,4 +1,7 @@
 //! The relay: it moves each queue message onto the Node that it is about.
+//!
+//! Nodes do not read the queue themselves, because a receiver cannot filter: each message would
+//! pass through every node, and any node could delete everyone's notices.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -27,9 +30,12 @@ const NODES_AT_ONCE: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Disposal {
     Delivered,
+    /// It is no notice, such as a state change to `running`.
     Ignored,
+    /// See [`Relayed::has_lapsed`].
     Stale,
     Malformed,
+    /// Its instance got no Node in time.
     Foreign,
 }
 

@@ -37,6 +37,8 @@ pub enum Local {
     Warn(Timestamp),
     /// The same, unless it has had it.
     WarnOnce(Timestamp),
+    /// SIGTERM without the API server. Neither `preStop` nor the image's stop signal is used, and
+    /// kubelet restarts the containers if their policy says so.
     Terminate,
     Kill,
 }

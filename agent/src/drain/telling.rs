@@ -28,6 +28,7 @@ pub enum Word {
     Correction(String, Timestamp),
     RenewMark,
     Refresh,
+    /// A pod whose signal was SIGTERM ends all the same, so it keeps its condition.
     TakeBack,
 }
 

@@ -65,7 +65,7 @@ impl Feed {
         Ok(Reading::Notices(self, notices))
     }
 
-    /// One attempt.
+    /// One attempt. The client's timeout grows while the service's answers are slow.
     pub async fn read(self, imds: &Imds) -> Result<Reading> {
         let body = imds.bytes(self.path()).await?;
         self.parse(body.as_deref(), imds.clock().now())

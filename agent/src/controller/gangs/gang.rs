@@ -2,6 +2,9 @@
 //!
 //! Replacements have the label of the pods that they replace, so a stop is written down on each
 //! pod that it concerns. A pod that carries such an order never starts another stop.
+//!
+//! So a replica that starts late finds a stop only while the stopped pod, or one that was told, is
+//! still listed.
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;

@@ -1,4 +1,7 @@
 //! The node's side of the brake: asking before its health drains it, or has it repaired.
+//!
+//! One yes covers a fault's drain and the repair that follows. A fault that returns after the
+//! reboot asks again. A node whose Node has no controller's mark acts alone.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
