@@ -88,7 +88,7 @@ variable "node_group_defaults" {
 }
 
 variable "node_groups" {
-  description = "Node groups by name. The attributes are the node-group module's, and zones and headroom."
+  description = "Node groups by name. The attributes are the node-group module's, and zones and headroom. In a cluster created here, a group uses every private subnet unless zones names some; one with EFA takes the first zone."
   default     = {}
   nullable    = false
 

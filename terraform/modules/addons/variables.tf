@@ -28,7 +28,7 @@ variable "nvidia_device_plugin" {
 }
 
 variable "efa_device_plugin" {
-  description = "The plugin that advertises vpc.amazonaws.com/efa. values are further Helm values, as YAML documents."
+  description = "The plugin that advertises vpc.amazonaws.com/efa. values are further Helm values, as YAML documents. Its image is in us-west-2, so in China and GovCloud set image.repository there."
   default     = { enabled = false }
   nullable    = false
 
@@ -59,7 +59,7 @@ variable "relay" {
 }
 
 variable "controller" {
-  description = "The controller, which stops gangs as one and brakes health drains. A pod's gang is named by the first of gang_labels that it has. max_health_drains is a number of nodes, or a share such as 10%. With the relay on, the controller runs in its place and reads its queue. image, image_tag, architecture and replicas default to the relay's."
+  description = "The controller, which stops gangs as one and brakes health drains. A pod's gang is named by the first of gang_labels that it has. max_health_drains is a number of nodes, or a share such as 10%, the default, which always allows two. With the relay on, the controller runs in its place and reads its queue. image, image_tag, architecture and replicas default to the relay's."
   default     = { enabled = false }
   nullable    = false
 
@@ -120,7 +120,7 @@ variable "fsx_csi_driver" {
 }
 
 variable "headroom" {
-  description = "Spare units to keep free, by group. node_selector and node_taints are the outputs of node-group or karpenter."
+  description = "Spare units to keep free, by group. node_selector and node_taints are the outputs of node-group or karpenter. It launches nothing without cluster-autoscaler or Karpenter; with both, a pod that fits a group and the pool may get two nodes."
   default     = {}
   nullable    = false
 

@@ -64,7 +64,7 @@ variable "values" {
 }
 
 variable "spot_handler" {
-  description = "Who leads on a spot warning. The agent lets pods checkpoint; karpenter evicts at once and starts the replacement sooner."
+  description = "Who leads on a spot warning. The agent lets pods checkpoint; karpenter evicts at once, starts the replacement sooner, and avoids the interrupted spot pool for three minutes."
   type        = string
   default     = "agent"
   nullable    = false
@@ -85,7 +85,7 @@ variable "node_repair" {
 # The NodePool
 
 variable "name" {
-  description = "Name of the NodePool and the EC2NodeClass."
+  description = "Name of the NodePool and the EC2NodeClass. Changing it deletes all the pool's nodes at once."
   type        = string
   default     = "gpu"
   nullable    = false

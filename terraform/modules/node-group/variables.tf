@@ -119,7 +119,7 @@ variable "additional_instance_types" {
 }
 
 variable "capacity_type" {
-  description = "on-demand, spot or capacity-block."
+  description = "on-demand, spot or capacity-block. For a Capacity Block that has not begun, set min_size = 0."
   type        = string
   default     = "on-demand"
   nullable    = false
@@ -170,7 +170,7 @@ variable "ami_owners" {
 }
 
 variable "kubernetes_version" {
-  description = "Kubernetes version of the AMI to look for. By default it is the cluster's."
+  description = "Kubernetes version of the AMI to look for. By default it is the cluster's. Setting it holds the group back when the cluster is upgraded."
   type        = string
   default     = null
 }
@@ -341,7 +341,7 @@ variable "ssm" {
 }
 
 variable "create_access_entry" {
-  description = "Whether to admit the nodes with an EKS access entry. Otherwise add the aws_auth_role output to aws-auth."
+  description = "Whether to admit the nodes with an EKS access entry. Otherwise add the aws_auth_role output to aws-auth, after a first apply with min_size = 0."
   type        = bool
   default     = true
   nullable    = false
