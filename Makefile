@@ -17,7 +17,7 @@ WORKSPACE := --locked --workspace
 TOOLS := image-tests/tools/install
 DEBUG := $(CARGO_TARGET_DIR)/debug
 
-.PHONY: help bench test-faults build compile lint lint-rust lint-shell lint-python test test-agent rust namespaces
+.PHONY: help bench test-faults build compile lint lint-rust lint-crates lint-shell lint-workflows lint-python test test-agent rust namespaces
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 20
@@ -30,11 +30,18 @@ compile: rust
 	@[ -x "$(DEBUG)/gpu-node-agent" ] || echo "Compiling. The first build takes about six minutes on two cores."
 	cargo build $(WORKSPACE) --all-targets
 
-lint: lint-rust lint-shell lint-python ## Run the formatters and linters
+lint: lint-rust lint-crates lint-shell lint-workflows lint-python ## Run the formatters and linters
 
 lint-rust: rust
 	cargo fmt --all --check
 	cargo clippy $(WORKSPACE) --all-targets --all-features -- -D warnings
+
+# A warning is an allowance in deny.toml that nothing needs any more.
+lint-crates: rust
+	tools=$$($(TOOLS) lint); "$$tools/bin/cargo-deny" --locked check --deny warnings licenses sources bans
+
+lint-workflows:
+	tools=$$($(TOOLS) lint); "$$tools/bin/actionlint" -shellcheck "$$tools/bin/shellcheck"
 
 lint-shell:
 	tools=$$($(TOOLS) lint); git grep --untracked -lzE '^#!/bin/(ba)?sh' -- ':!*.rs' ':!*.md' ':!*.tf' ':!*.hcl' ':!*/cases/*' ':!*/seeds/*' ':!*/fixtures/*.txt' | xargs -0 "$$tools/bin/shellcheck"

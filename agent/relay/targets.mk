@@ -2,7 +2,7 @@
 
 .PHONY: relay-image relay-push relay-tools
 
-TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+TAG ?= $(AGENT_VERSION)
 RELAY_IMAGE := target/relay-image
 
 relay-tools:
