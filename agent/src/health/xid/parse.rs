@@ -2,6 +2,8 @@
 //!
 //! A process name appears inside an Xid line, and a pod chooses its own. So
 //! every pattern is anchored before the name, or takes the last match after it.
+//! The kernel also starts lines with a name, as when a program crashes, so a GPU's
+//! fault needs a whole PCI address, for which a name's 15 bytes have no room.
 
 use serde::{Deserialize, Serialize};
 
@@ -71,7 +73,7 @@ pub fn parse(text: &str) -> Option<Event<'_>> {
         .strip_prefix("NVRM: GPU ")
         .or_else(|| text.strip_prefix("NVRM: The NVIDIA GPU "))
     {
-        let device = slot(rest.strip_prefix("at ").unwrap_or(rest));
+        let device = Some(slot(rest.strip_prefix("at ").unwrap_or(rest))?);
         if rest.contains("fallen off the bus") {
             event(Kind::FallenOffBus, None, device, XidClass::Replace)
         } else if rest.contains("RmInitAdapter failed") {
@@ -107,12 +109,15 @@ fn slot(text: &str) -> Option<String> {
         .strip_prefix("PCI:")
         .unwrap_or(text)
         .splitn(4, [':', '.', ' ']);
-    let mut number = || u32::from_str_radix(parts.next()?, 16).ok();
+    let mut number = |digits| {
+        let part = parts.next().filter(|part| part.len() >= digits)?;
+        u32::from_str_radix(part, 16).ok()
+    };
     Some(format!(
         "{:04x}:{:02x}:{:02x}",
-        number()?,
-        number()?,
-        number()?
+        number(4)?,
+        number(2)?,
+        number(2)?
     ))
 }
 
@@ -161,6 +166,17 @@ mod tests {
                 json!([case["kind"], case["code"], case["pci"], case["class"]]),
                 "{line}"
             );
+        }
+    }
+
+    #[test]
+    fn a_line_that_starts_with_a_programs_name_is_no_fault() {
+        for name in ["NVRM: GPU ", "NVRM: GPU at ", "NVRM: GPU 0:0:0"] {
+            for after in ["[7]: segfault at 0 in", ":", " (7):"] {
+                for file in ["fallen off the bus", "RmInitAdapter failed"] {
+                    assert_eq!(parse(&format!("{name}{after} {file}")), None);
+                }
+            }
         }
     }
 
