@@ -1,9 +1,10 @@
 //! The whole cluster, as the controller and `fleet` see it.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use futures::future::join_all;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -19,8 +20,9 @@ use crate::kubelet;
 
 pub struct Fleet {
     pub(super) server: Server,
-    /// Node names by instance ID; `None` while the list is not known to be current.
-    names: RefCell<Option<HashMap<String, String>>>,
+    /// Instance IDs with their Nodes' names; `None` while the list is not known to be current.
+    /// A Node registers with any ID that it likes, so one ID may have several.
+    names: RefCell<Option<BTreeSet<(String, String)>>>,
 }
 
 #[derive(Clone)]
@@ -92,7 +94,7 @@ impl Fleet {
             }
             (Change::Applied(node), Some(names)) => names.extend(entry(node)),
             (Change::Deleted(node), Some(names)) => {
-                drop(node.instance.and_then(|id| names.remove(&id)))
+                drop(entry(node).and_then(|entry| names.take(&entry)))
             }
             _ => {}
         };
@@ -138,21 +140,19 @@ impl Fleet {
             .map(|IgnoredAny| ())
     }
 
-    /// Rewrites the notices of an instance's Node, and returns its name; `None` if it has no Node.
+    /// Rewrites the notices of every Node that claims to be this instance, and returns their names.
     pub async fn annotate(
         &self,
         instance: &str,
         rewrite: impl Fn(Option<&str>) -> String,
-    ) -> Result<Option<String>, ClusterError> {
-        let name = self
-            .names
-            .borrow()
-            .as_ref()
-            .map(|names| names.get(instance).cloned());
+    ) -> Result<Vec<String>, ClusterError> {
+        let names = self.names.borrow().as_ref().map(|names| {
+            let from = names.range((instance.to_owned(), String::new())..);
+            let claims = from.take_while(|(id, _)| id == instance);
+            Vec::from_iter(claims.map(|(_, name)| name.clone()))
+        });
         let unlisted = || ClusterError::Unreachable("the Nodes are not listed yet".into());
-        let Some(name) = name.ok_or_else(unlisted)? else {
-            return Ok(None);
-        };
+        let names = names.ok_or_else(unlisted)?;
         // Names come from addresses, which another instance may have been given since.
         let is_its = |node: &Member| node.instance.as_deref() == Some(instance);
         let change = |node: &Member| {
@@ -160,7 +160,12 @@ impl Fleet {
             let new = is_its(node).then(|| rewrite(old))?;
             (old != Some(&new)).then(|| json!({ "metadata": { "annotations": { NOTICES: new } } }))
         };
-        let before = self.edit(&name, change).await?;
-        Ok(before.filter(is_its).map(|_| name))
+        // One that refuses the write must not keep it from the others.
+        let edits = join_all(names.into_iter().map(async |name| {
+            let before = self.edit(&name, &change).await?;
+            Ok(before.filter(is_its).map(|_| name))
+        }));
+        let edits = edits.await.into_iter();
+        edits.filter_map(Result::transpose).collect()
     }
 }

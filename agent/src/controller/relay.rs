@@ -158,11 +158,11 @@ impl Relay<'_> {
         }
         let found: Vec<bool> = stream::iter(self.addressed(audience, &notice).await?)
             .map(|(instance, notice)| async move {
-                let node = self
+                let nodes = self
                     .fleet
                     .annotate(&instance, |old| relayed::add(old, &notice, now))
                     .await?;
-                if let Some(node) = &node {
+                for node in &nodes {
                     tracing::info!(
                         step = "relay",
                         node,
@@ -172,7 +172,7 @@ impl Relay<'_> {
                         "annotated a Node with a notice"
                     );
                 }
-                anyhow::Ok(node.is_some())
+                anyhow::Ok(!nodes.is_empty())
             })
             .buffer_unordered(NODES_AT_ONCE)
             .try_collect()
