@@ -212,7 +212,7 @@ async fn upgrade_and_uninstall(node: &Node, package: &str) -> Result<()> {
 
 /// The manual gives each unit's score, and no unit may be more exposed than it says.
 async fn assert_confined(node: &Node) -> Result<()> {
-    let manual = std::fs::read_to_string(repository().join("docs/ami.md"))?;
+    let manual = std::fs::read_to_string(repository().join("docs/security.md"))?;
     for unit in ["config", "run", "watch"] {
         let (_, row) = manual
             .split_once(&format!("| `{unit}` | "))
