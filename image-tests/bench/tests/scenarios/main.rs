@@ -13,6 +13,7 @@ mod join;
 mod machine;
 mod metrics;
 mod proxies;
+mod security;
 mod story;
 mod takeover;
 mod terraform;
