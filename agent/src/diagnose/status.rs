@@ -61,7 +61,7 @@ pub async fn gather(root: &Root) -> Result<Status> {
         Some(progress) if progress.empty => "drained",
         Some(_) if watch.drain.is_none() && !ManualDrain::is_running(root) => "cordoned",
         Some(_) => "draining",
-        None if watch.health.standing == "quarantined" => "quarantined",
+        None if ["quarantined", "waiting"].contains(&&*watch.health.standing) => "quarantined",
         None if lifecycle::is_put_off(root) => "warming",
         None if is("kubelet", "active") && !watched => "unwatched",
         None if is("kubelet", "active") || watched && !root.is_live() => "running",

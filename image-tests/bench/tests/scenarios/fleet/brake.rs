@@ -68,6 +68,9 @@ async fn xid_119_on_ten_nodes_cordons_ten_and_drains_two() -> Result<()> {
             "False"
         );
         assert_ne!(node.condition(FOR_REPAIR).await?["status"], "False");
+        let is_out = |status: &Value| status["phase"] == "quarantined";
+        node.wait_status("that it is out of service", is_out)
+            .await?;
     }
     assert_eq!(status["nodes"][0]["name"], spared[0].name);
     assert_eq!(status["nodes"][9]["drain"], "draining");
