@@ -98,6 +98,11 @@ pub async fn token(
     };
     let mut agent = command(binary, &["token"]);
     let mut peer = aws_cli.map(|path| command(path, &["eks", "get-token"]));
+    if let Some(peer) = &mut peer {
+        // Older releases, such as Debian 12's, put the path straight after this.
+        let address = format!("{}/", node.metadata.url());
+        peer.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", address);
+    }
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..RUNS {
         ours.push(time(&mut agent)?);
