@@ -53,6 +53,21 @@ impl Image {
         libraries.try_fold(self.copy(from, path)?, |image, lib| image.copy(lib, lib))
     }
 
+    /// An image whose `torchrun` is the script `launcher`. The frameworks are too large for it, so
+    /// runc's wrapper mounts at `$FRAMEWORKS` what the node was lent as `frameworks`.
+    pub fn training(name: &str, frameworks: &Path, launcher: &str) -> Result<Self> {
+        let frameworks = format!("FRAMEWORKS={}", frameworks.display());
+        let others = "PATH=/bin USER=root HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1".split(' ');
+        let variables = Vec::from_iter(others.chain([frameworks.as_str()]));
+        let image = Self::new(name, json!({"Env": variables})).program("/bin/sh", "bin/sh")?;
+        let image = image.file("bin/torchrun", launcher).file("tmp/.keep", "");
+        let mut libraries = "m.so.6 dl.so.2 pthread.so.0 rt.so.1 util.so.1 resolv.so.2".split(' ');
+        libraries.try_fold(image, |image, library| {
+            let path = format!("/lib/{}-linux-gnu/lib{library}", std::env::consts::ARCH);
+            image.copy(&path, &path)
+        })
+    }
+
     pub fn link(mut self, path: &str, target: &str) -> Self {
         let path = path.trim_matches('/').to_owned();
         self.links.insert(path, target.to_owned());

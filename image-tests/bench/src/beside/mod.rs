@@ -5,7 +5,6 @@ mod node;
 mod pods;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -118,13 +117,7 @@ impl Beside {
 
     /// Has the kernel log an Xid for the GPU with this index.
     pub fn xid(&self, gpu: u8, code: u32) -> Result<()> {
-        let path = self.root.join("dev/kmsg");
-        let sequence = std::fs::read_to_string(&path)?.lines().count() + 1;
-        let bus = 0x10 + gpu;
-        let record =
-            format!("4,{sequence},0,-;NVRM: Xid (PCI:0000:{bus:02x}:00): {code}, stand-in\n");
-        let mut log = std::fs::File::options().append(true).open(path)?;
-        Ok(log.write_all(record.as_bytes())?)
+        crate::node::log_xid(&self.root, gpu, code)
     }
 
     /// What a reporting command, such as `status`, prints as JSON.

@@ -1,11 +1,12 @@
 //! Reaching into a running node.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1;
+use kube::api::Patch;
 use serde_json::json;
 
 use super::Node;
@@ -13,9 +14,19 @@ use crate::image::Image;
 use crate::process::{Output, run};
 use crate::wait::wait_for;
 
+/// Appends an Xid to the `dev/kmsg` below `root`.
+pub(crate) fn log_xid(root: &Path, gpu: u8, code: u32) -> Result<()> {
+    let path = root.join("dev/kmsg");
+    let sequence = std::fs::read_to_string(&path)?.lines().count() + 1;
+    let bus = 0x10 + gpu;
+    let record = format!("4,{sequence},0,-;NVRM: Xid (PCI:0000:{bus:02x}:00): {code}, stand-in\n");
+    let mut log = std::fs::File::options().append(true).open(path)?;
+    Ok(log.write_all(record.as_bytes())?)
+}
+
 impl Node {
     /// The way in. `/run/bench/exec` exists only in a node, so a stale process ID runs nothing.
-    pub(super) fn command(&self, arguments: &[&str]) -> Result<Command> {
+    pub fn command(&self, arguments: &[&str]) -> Result<Command> {
         let mut command = Command::new("nsenter");
         command.args(["--target", &self.init_pid()?.to_string()]);
         command.args(["--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup"]);
@@ -84,6 +95,20 @@ impl Node {
         let path = self.hardware().join("dev/kmsg");
         let mut log = std::fs::File::options().append(true).open(path)?;
         Ok(log.write_all(records.as_bytes())?)
+    }
+
+    /// Has the kernel log an Xid for the GPU with this index.
+    pub fn xid(&self, gpu: u8, code: u32) -> Result<()> {
+        log_xid(&self.hardware(), gpu, code)
+    }
+
+    /// Writes the count that the device plugin would report.
+    pub async fn advertise_gpus(&self, count: usize) -> Result<()> {
+        let gpus = json!({"nvidia.com/gpu": count.to_string()});
+        let status = Patch::Merge(json!({"status": {"capacity": gpus, "allocatable": gpus}}));
+        let (nodes, options) = (self.bench.nodes(), Default::default());
+        nodes.patch_status(self.name(), &options, &status).await?;
+        Ok(())
     }
 
     /// Silently drops everything that the node and its pods send to the API server.

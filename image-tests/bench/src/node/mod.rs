@@ -15,6 +15,7 @@ use nix::unistd::Pid;
 use nvml_stand_in::Machine;
 use stand_ins::{Aws, Instance, Metadata};
 
+pub(crate) use self::access::log_xid;
 use self::disk::Layer;
 pub use self::journal::Entry;
 use crate::cluster::Bench;

@@ -9,7 +9,7 @@ use bench::{
     Bench, Controller, Daemon, Image, Node, NodeSpec, agent_binary, repository, tool_set, wait_for,
 };
 use futures::future::try_join_all;
-use kube::api::{ListParams, Patch};
+use kube::api::ListParams;
 use serde_json::{Value, json};
 
 pub const STEPS: u32 = 150;
@@ -30,34 +30,8 @@ pub struct Cluster {
     /// The example's name, and its Job's.
     name: &'static str,
     ranks: usize,
-    frameworks: PathBuf,
     _dns: Daemon,
     pub bench: Bench,
-}
-
-/// The frameworks are too large for an image, so this has only the C library that they need.
-fn image(frameworks: &str) -> Result<Image> {
-    let variables = [
-        &format!("FRAMEWORKS={frameworks}"),
-        "PATH=/bin",
-        "USER=root",
-        "HF_HUB_OFFLINE=1",
-        "OMP_NUM_THREADS=1",
-    ];
-    let image = Image::new(IMAGE, json!({"Env": variables})).program("/bin/sh", "bin/sh")?;
-    let mut image = image.file("bin/torchrun", LAUNCHER).file("tmp/.keep", "");
-    for library in [
-        "m.so.6",
-        "dl.so.2",
-        "pthread.so.0",
-        "rt.so.1",
-        "util.so.1",
-        "resolv.so.2",
-    ] {
-        let path = format!("/lib/{}-linux-gnu/lib{library}", std::env::consts::ARCH);
-        image = image.copy(&path, &path)?;
-    }
-    Ok(image)
 }
 
 impl Cluster {
@@ -73,14 +47,9 @@ impl Cluster {
                 .await?;
             node.wait_ready().await?;
             node.wait_entry(&["STEP=watching"]).await?;
-            node.import(image(&frameworks.to_string_lossy())?).await?;
-            // What the device plugin would report.
-            let gpus = json!({"nvidia.com/gpu": (ranks / 2).to_string()});
-            let status = Patch::Merge(json!({"status": {"capacity": gpus, "allocatable": gpus}}));
-            bench
-                .nodes()
-                .patch_status(node.name(), &Default::default(), &status)
+            node.import(Image::training(IMAGE, &frameworks, LAUNCHER)?)
                 .await?;
+            node.advertise_gpus(ranks / 2).await?;
             anyhow::Ok(node)
         };
         let nodes = try_join_all((0..2 + spares).map(boot)).await?;
@@ -109,7 +78,6 @@ impl Cluster {
             volume,
             name,
             ranks,
-            frameworks,
             _dns: dns,
             bench,
         };
@@ -124,7 +92,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Applies the example, with the bench's image and the frameworks mounted.
+    /// Applies the example, with the bench's image.
     pub async fn submit(&self, variables: &str) -> Result<()> {
         fs::write(
             self.volume.join("environment"),
@@ -138,17 +106,6 @@ impl Cluster {
         for count in ["completions", "parallelism"] {
             job["spec"][count] = json!(self.ranks);
         }
-        let pod = &mut job["spec"]["template"]["spec"];
-        let volume =
-            json!({"name": "frameworks", "hostPath": {"path": "/run/bench/lent/frameworks"}});
-        pod["volumes"]
-            .as_array_mut()
-            .context("no volumes")?
-            .push(volume);
-        let mounts = pod["containers"][0]["volumeMounts"].as_array_mut();
-        mounts
-            .context("no mounts")?
-            .push(json!({"name": "frameworks", "mountPath": self.frameworks}));
         self.bench.apply(service).await?;
         self.bench.apply(&job.to_string()).await
     }
