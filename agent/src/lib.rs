@@ -1,5 +1,5 @@
 //! gpu-node-agent joins an EKS GPU node to its cluster, checks its GPUs, and
-//! drains it before it goes. `docs/architecture.md` describes the layers.
+//! drains it before it goes. `CONTRIBUTING.md` describes the layers.
 
 mod aws;
 mod bootstrap;

@@ -1,4 +1,7 @@
 //! What the brake keeps in the cluster: a ticket on each Node that asks, and one tally for them all.
+//!
+//! Every write of either names what it replaces, so of two writers one wins. A node goes ahead alone
+//! by writing that on a ticket that still has no answer, so it never overlooks a refusal.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,4 +1,12 @@
 //! The only code that talks to Kubernetes.
+//!
+//! On a node it has kubelet's identity, whose limits shape it. A node may not:
+//!
+//! - add or remove a taint, so it cordons, and lists the causes in an annotation;
+//! - patch its pods, so it annotates them through their `status` subresource;
+//! - read DaemonSets or disruption budgets, so it goes by owner references, and learns of a budget
+//!   from a refused eviction;
+//! - get a pod that is gone (403, not 404), so it confirms by listing its own pods, by UID.
 
 mod api;
 pub mod brake;

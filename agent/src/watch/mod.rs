@@ -1,5 +1,23 @@
 //! The daemon. `sources` send events to the one machine in `decide`, `act` makes its intent so,
 //! and `report` tells people. `daemon` wires them together.
+//!
+//! The machine does no I/O and reads no clock. After each event it gives an intent: what should be
+//! so. Each part of the intent has a task that keeps trying until it is, so a failed request, a
+//! restart, a repeated notice or a new Node needs no path of its own. What those tasks learn comes
+//! back as another event. A part can be undecided: nothing is lifted or cleaned up until every
+//! source that could object has spoken. A dry run is applied once, in `daemon`, which replaces the
+//! intent by one that asks for nothing.
+//!
+//! A spot notice comes from `sources/metadata.rs`. `decide/notices.rs` merges it with those that
+//! stand, and `decide/intent.rs` asks for a cordon and gives an `Order` with the earliest deadline.
+//! `act/node.rs` cordons, and `crate::drain` follows the order.
+//!
+//! An Xid is counted in the `Ledger` by `health/xid/follow.rs`, and sent on by
+//! `sources/hardware.rs`. `decide/health.rs` has it judged, `decide/findings.rs` condemns the node,
+//! and `decide/brake.rs` holds that at a cordon until the controller agrees. The `Order` then has
+//! no deadline. `act/evidence.rs` keeps the evidence, and `act/repair.rs` acts on the empty node.
+//!
+//! A scrape passes the machine by: `report/metrics/` takes its own readings.
 
 mod act;
 mod daemon;

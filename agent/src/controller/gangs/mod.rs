@@ -1,4 +1,9 @@
 //! Gangs: pods that are told together and stopped together.
+//!
+//! A write names the pod's version, so of two replicas one wins, and that one evicts. A watch shows
+//! changes in order, so a stop concerns the members known at that moment. A list does not, so there
+//! it concerns those created before the disruption can have begun. Every pod that a stop concerns
+//! gets the order, and then starts no stop of its own.
 
 mod gang;
 mod member;
