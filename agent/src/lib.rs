@@ -24,6 +24,8 @@ mod proxy;
 mod retry;
 mod settings;
 mod text;
+#[cfg(test)]
+mod unsafety;
 mod version;
 mod watch;
 

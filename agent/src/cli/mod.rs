@@ -21,7 +21,7 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::error::InvalidInput;
 use crate::health::Verdict;
-use crate::host::{Root, console, environment};
+use crate::host::{Root, console, environment, heap};
 use crate::logging::Log;
 use crate::{bootstrap, proxy};
 
@@ -103,12 +103,24 @@ pub fn main() -> ExitCode {
     let adopted = environment::adopt_own_file();
     let arguments: Vec<OsString> = join::translate(fleet::translate(std::env::args_os().collect()));
     let cli = Cli::parse_from(arguments);
+    let limited = match cli.command {
+        Command::Watch(watch::Command::Watch { .. } | watch::Command::Controller { .. }) => {
+            heap::limit()
+        }
+        _ => Ok(()),
+    };
     let root = Root::new(cli.root);
     let log = Log::start(cli.log_level, root.is_live());
     if let Err(error) = adopted {
         tracing::warn!(
             error = format!("{error:#}"),
             "going on without the unit's environment file"
+        );
+    }
+    if let Err(error) = limited {
+        tracing::warn!(
+            error = format!("{error:#}"),
+            "going on without limits on the heap"
         );
     }
     let joins = matches!(cli.command, Command::Join(_));

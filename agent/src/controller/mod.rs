@@ -13,7 +13,7 @@ use self::brake::Brake;
 use self::gangs::LabelKey;
 use crate::cluster::brake::Limit;
 use crate::cluster::fleet::Fleet;
-use crate::host::{notify, pages};
+use crate::host::notify;
 use crate::retry::{Pace, Retrier};
 
 pub struct Options {
@@ -28,8 +28,6 @@ pub struct Options {
 /// Runs until it is asked to stop.
 pub async fn run(options: Options) -> Result<()> {
     let stop = notify::stop_request()?;
-    pages::release_startup_pages();
-    pages::share_one_heap();
     let fleet = Fleet::connect().await?;
     // The relay alone would exit for a wrong queue or policy. The other parts need neither.
     let relaying = async {

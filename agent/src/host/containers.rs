@@ -2,12 +2,13 @@
 //! can be signalled while the API server is out of reach.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
-use nix::errno::Errno;
 use nix::libc;
 pub use nix::sys::signal::Signal;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 use serde::Deserialize;
 
 use super::{Root, process};
@@ -105,14 +106,14 @@ impl Runtime for Containers {
         // The handle is taken first: were the ID reused after the check below,
         // the handle would still name the dead process and not the new one.
         let handle = match open(pid) {
-            Err(Errno::ESRCH) => return Ok(false),
+            Err(Errno::SRCH) => return Ok(false),
             handle => handle.context("cannot open the process")?,
         };
         if !process::is_in_container(&self.root, pid, &container.id) {
             return Ok(false);
         }
         match send(&handle, signal) {
-            Err(Errno::ESRCH) => Ok(false),
+            Err(Errno::SRCH) => Ok(false),
             sent => sent
                 .map(|()| true)
                 .with_context(|| format!("cannot send {signal}")),
@@ -137,31 +138,38 @@ fn container(id: String, mut spec: Spec) -> Option<Container> {
     })
 }
 
-fn open(pid: libc::pid_t) -> nix::Result<OwnedFd> {
-    // SAFETY: pidfd_open takes two integers and touches none of our memory.
-    let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as libc::c_int) })
+fn open(pid: libc::pid_t) -> rustix::io::Result<OwnedFd> {
+    let pid = Pid::from_raw(pid.max(0)).ok_or(Errno::INVAL)?;
+    pidfd_open(pid, PidfdFlags::empty())
 }
 
-fn send(process: &OwnedFd, signal: Signal) -> nix::Result<()> {
-    let no_info = std::ptr::null::<libc::siginfo_t>();
-    // SAFETY: the descriptor is open, and the call accepts a null siginfo.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_pidfd_send_signal,
-            process.as_raw_fd(),
-            signal as libc::c_int,
-            no_info,
-            0,
-        )
-    };
-    Errno::result(result).map(drop)
+fn send(process: &OwnedFd, signal: Signal) -> rustix::io::Result<()> {
+    let signal = rustix::process::Signal::from_named_raw(signal as libc::c_int);
+    pidfd_send_signal(process, signal.ok_or(Errno::INVAL)?)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
     use super::*;
+
+    #[test]
+    fn a_handle_signals_its_own_process_for_as_long_as_that_lives() {
+        let mut child = std::process::Command::new("sleep")
+            .arg("60")
+            .spawn()
+            .unwrap();
+        let handle = open(child.id() as libc::pid_t).unwrap();
+        send(&handle, Signal::SIGUSR1).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGUSR1));
+        for signal in Signal::iterator() {
+            assert_eq!(send(&handle, signal), Err(Errno::SRCH), "{signal}");
+        }
+        for pid in [0, -1] {
+            assert_eq!(open(pid).err(), Some(Errno::INVAL));
+        }
+    }
 
     #[test]
     fn a_pod_has_its_own_containers_and_not_its_sandbox() {

@@ -22,7 +22,7 @@ pub use decide::snapshot::Snapshot;
 use crate::aws::imds::{Imds, ImdsError};
 use crate::cluster::{self, OwnNode};
 use crate::host::containers::Containers;
-use crate::host::{Root, notify, pages, state};
+use crate::host::{Root, notify, state};
 use crate::settings::{LastGood, Settings};
 use daemon::Daemon;
 use world::Instance;
@@ -34,8 +34,6 @@ const LOCK_PAUSE: Duration = Duration::from_millis(100);
 
 /// Runs until it is asked to stop.
 pub async fn run(root: &Root, dry_run: bool) -> Result<()> {
-    pages::release_startup_pages();
-    pages::share_one_heap();
     // A node that has not joined has no work to protect, so there a bad setting is only an error.
     if !cluster::is_configured(root) && matches!(state::load::<LastGood>(root), Ok(None)) {
         Settings::refuse_bad_files(root)?;

@@ -53,11 +53,23 @@ pub async fn run(command: &mut tokio::process::Command, input: &[u8]) -> Result<
 /// Starts a direct child, to be measured or killed. Its output is added to `log`.
 pub fn child(command: Command, log: &Path) -> Result<tokio::process::Child> {
     let log = File::options().create(true).append(true).open(log)?;
-    let mut command = tokio::process::Command::from(command);
-    // SAFETY: prctl is async-signal-safe, and the closure allocates nothing.
-    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?)) };
+    let mut setpriv = Command::new("setpriv");
+    setpriv.args(["--pdeathsig", "KILL", "--"]);
+    append(&mut setpriv, &command);
+    let mut command = tokio::process::Command::from(setpriv);
     command.stdout(log.try_clone()?).stderr(log);
     Ok(command.kill_on_drop(true).spawn()?)
+}
+
+/// Has `launcher` run `command`, with its arguments and the variables that it sets or removes.
+fn append(launcher: &mut Command, command: &Command) {
+    launcher.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => launcher.env(name, value),
+            None => launcher.env_remove(name),
+        };
+    }
 }
 
 /// Runs `ip` with these space-separated arguments.
@@ -79,13 +91,7 @@ impl Daemon {
     pub(crate) fn guarded(folder: &Path, name: &str, command: &Command) -> Result<Self> {
         let mut guard = Command::new(source("scripts/guard"));
         guard.current_dir(folder).arg(folder);
-        guard.arg(command.get_program()).args(command.get_args());
-        for (name, value) in command.get_envs() {
-            match value {
-                Some(value) => guard.env(name, value),
-                None => guard.env_remove(name),
-            };
-        }
+        append(&mut guard, command);
         Self::script(&mut guard, Some(folder.join(format!("{name}.log"))))
     }
 

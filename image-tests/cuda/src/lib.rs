@@ -8,6 +8,11 @@
 //! and `wmma` from f16 into f32. It refuses anything else, such as shared memory
 //! or a call, with `CUDA_ERROR_INVALID_PTX` and a log that names the line.
 
+#![allow(
+    unsafe_code,
+    reason = "it stands in for a C library, and takes its callers' pointers"
+)]
+
 pub mod code;
 mod driver;
 pub mod exports;

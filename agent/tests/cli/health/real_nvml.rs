@@ -1,6 +1,8 @@
 //! NVIDIA's own stub library and header, from conda-forge, keep the agent and
 //! the stand-in from agreeing on something that NVML does not.
 
+#![allow(unsafe_code, reason = "it loads NVIDIA's stub of NVML")]
+
 use std::fmt::Write;
 use std::mem::offset_of;
 use std::path::PathBuf;

@@ -4,6 +4,11 @@
 //! An output pointer is declared as `&mut T`, which has a pointer's ABI: as
 //! with the real library, the caller must pass a valid one.
 
+#![allow(
+    unsafe_code,
+    reason = "it stands in for a C library, and takes its callers' pointers"
+)]
+
 mod events;
 mod meters;
 mod usage;

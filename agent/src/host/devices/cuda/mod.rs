@@ -1,6 +1,8 @@
 //! NVIDIA's CUDA driver, loaded at run time. Any call can block for ever, so only a
 //! [probe](super::probe) makes them.
 
+#![allow(unsafe_code, reason = "the CUDA driver is a C library")]
+
 mod calls;
 mod context;
 mod kernels;

@@ -6,10 +6,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, killpg};
-use nix::sys::stat::{Mode, umask};
-use nix::unistd::Pid;
+use nix::unistd::{AccessFlags, Pid, access};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -44,8 +42,14 @@ pub async fn collect(root: &Root, folder: &str, time_limit: Duration) -> Result<
     let made = DirBuilder::new().mode(0o700).create(&scratch);
     made.with_context(|| format!("cannot create {}", scratch.display()))?;
 
-    let mut command = Command::new(std::path::absolute(script)?);
+    access(&script, AccessFlags::X_OK).with_context(|| format!("cannot run {SCRIPT}"))?;
+    // POSIX has `ulimit` count in blocks of 512 bytes.
+    let blocks = SIZE_LIMIT / 512;
+    let confined = format!(r#"umask 077 && ulimit -c 0 && ulimit -f {blocks} && exec "$0" "$@""#);
+    let mut command = Command::new("/bin/sh");
     command
+        .args(["-c", &confined])
+        .arg(std::path::absolute(script)?)
         .arg("--output-file")
         .arg(scratch.join(FILE))
         .current_dir(&scratch)
@@ -56,14 +60,6 @@ pub async fn collect(root: &Root, folder: &str, time_limit: Duration) -> Result<
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .process_group(0);
-    // SAFETY: these are plain system calls, which are safe after a fork.
-    unsafe {
-        command.pre_exec(|| {
-            umask(Mode::S_IRWXG | Mode::S_IRWXO);
-            setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-            Ok(setrlimit(Resource::RLIMIT_FSIZE, SIZE_LIMIT, SIZE_LIMIT)?)
-        })
-    };
     let mut child = command
         .spawn()
         .with_context(|| format!("cannot run {SCRIPT}"))?;
@@ -121,6 +117,16 @@ mod tests {
             "cut off at 32 MiB"
         );
         assert_eq!(root.list("/case").unwrap(), [FILE, "script"]);
+        let report = fs::metadata(root.path("/case").join(FILE)).unwrap();
+        assert_eq!(report.len(), SIZE_LIMIT);
+    }
+
+    #[tokio::test]
+    async fn the_script_keeps_its_files_private_and_cannot_dump_core() {
+        let (_folder, root) = with_script("echo $(umask) $(ulimit -H -c) >\"$2\"");
+        assert_eq!(collect(&root, "/case", LONG).await.unwrap(), "complete");
+        let report = root.read_text(format!("/case/{FILE}")).unwrap();
+        assert_eq!(report.unwrap(), "0077 0\n");
     }
 
     #[tokio::test]

@@ -1,5 +1,7 @@
 //! NVML, kept at arm's length: every call is made by a [probe](super::probe).
 
+#![allow(unsafe_code, reason = "NVML is a C library")]
+
 mod calls;
 mod child;
 mod gpm;
