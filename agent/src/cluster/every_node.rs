@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::brake::{StoredTally, TALLY_KEY, TALLY_NAME, Tally};
+use super::edit::edit;
 use super::fleet::Fleet;
 use super::follow::{self, Change, Selector, until_failure};
-use super::node::EDIT_TRIES;
 use super::node_view::Fields;
 use super::object::{Object, Versioned};
 use super::{ClusterError, LabelledPod, NodeView, Note, Swap};
@@ -27,6 +27,8 @@ pub(super) const EVERY: Selector = Selector {
 #[derive(Clone, Debug, Default)]
 pub struct NamedNode {
     pub name: String,
+    /// The ID of its EC2 instance.
+    pub(super) instance: Option<String>,
     pub view: NodeView,
 }
 
@@ -36,8 +38,15 @@ impl Object for NamedNode {
 
     fn of(fields: Fields) -> Versioned<Self> {
         let name = fields.metadata.name.clone();
+        // The end of `aws:///us-west-2a/i-0123456789abcdef0`.
+        let path = fields.spec.provider_id.strip_prefix("aws://");
+        let instance = path.and_then(|path| Some(path.rsplit('/').next()?.into()));
         let Versioned { version, object } = NodeView::of(fields);
-        let object = Self { name, view: object };
+        let object = Self {
+            name,
+            instance,
+            view: object,
+        };
         Versioned { version, object }
     }
 }
@@ -57,24 +66,12 @@ impl Fleet {
     ) -> ! {
         let mut retrier = Retrier::new(task, Pace::Steady);
         loop {
-            let error = until_failure(&self.server, selector, &Notify::new(), &keep, |change| {
-                if matches!(change, Change::Listed(..)) {
-                    retrier.succeeded();
-                }
-                seen(change);
-            })
-            .await;
+            let (server, relist) = (&self.server, &Notify::new());
+            let error =
+                until_failure(server, selector, relist, &keep, &mut retrier, &mut seen).await;
             seen(Change::Listing);
             retrier.failed(error).await;
         }
-    }
-
-    pub async fn follow_nodes<K>(
-        &self,
-        keep: impl Fn(NamedNode) -> K,
-        seen: impl FnMut(Change<K>),
-    ) -> ! {
-        self.follow_all("follow the Nodes", EVERY, keep, seen).await
     }
 
     pub async fn nodes<K>(&self, keep: impl Fn(NamedNode) -> K) -> Result<Vec<K>, ClusterError> {
@@ -137,21 +134,14 @@ impl Fleet {
         name: &str,
         change: impl Fn(&T) -> Option<Value>,
     ) -> Result<Option<T>, ClusterError> {
-        let mut tries = 0;
-        loop {
-            let Some(Versioned { version, object }) = self.one(name).await? else {
-                return Ok(None);
-            };
-            let Some(mut patch) = change(&object) else {
-                return Ok(Some(object));
-            };
-            patch["metadata"]["resourceVersion"] = json!(version);
-            tries += 1;
-            match self.patch::<T>(name, patch).await {
-                Err(error) if error.code() == Some(409) && tries < EDIT_TRIES => {}
-                result => return result.map(|()| Some(object)),
-            }
-        }
+        let read = async || {
+            let found = self.one(name).await?;
+            let (version, object) = found.map(|it| (it.version, it.object)).unzip();
+            let version = version.unwrap_or_default();
+            Ok(Versioned { version, object })
+        };
+        let write = async |patch| self.patch::<T>(name, patch).await;
+        edit(read, |found| found.as_ref().and_then(&change), write).await
     }
 
     /// Says whether the swap was made. It is not if the note has changed, or the Node is gone.

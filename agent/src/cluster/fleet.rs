@@ -11,44 +11,15 @@ use super::events::Event;
 use super::every_node::EVERY;
 use super::follow::{Change, Selector};
 use super::kubeconfig::Access;
-use super::node_view::{Fields, NOTICES};
-use super::object::{Object, Versioned};
+use super::node_view::NOTICES;
 use super::server::{Server, call_timeout, client};
-use super::{ClusterError, LabelledPod, NodeView, PodId, PodUpdate};
+use super::{ClusterError, LabelledPod, NamedNode, PodId, PodUpdate};
 use crate::kubelet;
 
 pub struct Fleet {
     pub(super) server: Server,
     /// Node names by instance ID; `None` while the list is not known to be current.
     names: RefCell<Option<HashMap<String, String>>>,
-}
-
-#[derive(Clone)]
-struct Member {
-    name: String,
-    instance: Option<String>,
-    notices: Option<String>,
-}
-
-impl Object for Member {
-    const PATH: &str = NodeView::PATH;
-    type Fields = Fields;
-
-    fn of(Fields { metadata, spec, .. }: Fields) -> Versioned<Self> {
-        // The end of `aws:///us-west-2a/i-0123456789abcdef0`.
-        let path = spec.provider_id.strip_prefix("aws://");
-        let object = Self {
-            name: metadata.name,
-            instance: path
-                .and_then(|path| path.rsplit('/').next())
-                .map(Into::into),
-            notices: metadata.annotations.notices,
-        };
-        Versioned {
-            version: metadata.resource_version,
-            object,
-        }
-    }
 }
 
 impl Fleet {
@@ -82,22 +53,35 @@ impl Fleet {
         self.names.borrow().is_some()
     }
 
-    /// Keeps the index of instances up to date.
-    pub async fn follow(&self) -> ! {
-        let entry = |node: Member| Some((node.instance?, node.name));
-        let seen = |change: Change<Member>| match (change, &mut *self.names.borrow_mut()) {
-            (Change::Listing, names) => *names = None,
-            (Change::Listed(_, Some(nodes)), names) => {
-                *names = Some(nodes.into_iter().filter_map(entry).collect());
-            }
-            (Change::Applied(node), Some(names)) => names.extend(entry(node)),
-            (Change::Deleted(node), Some(names)) => {
-                drop(node.instance.and_then(|id| names.remove(&id)))
-            }
-            _ => {}
+    /// Reports each change of the Nodes, as `keep` makes them, and keeps the index of instances
+    /// up to date.
+    pub async fn follow_nodes<K>(
+        &self,
+        keep: impl Fn(NamedNode) -> K,
+        mut seen: impl FnMut(Change<K>),
+    ) -> ! {
+        let with_entry = |mut node: NamedNode| {
+            let entry = node.instance.take().map(|id| (id, node.name.clone()));
+            (entry, keep(node))
         };
-        let (task, every) = ("follow the Nodes", Selector::default());
-        self.follow_all(task, every, std::convert::identity, seen)
+        let index = |change: Change<(Option<(String, String)>, K)>| {
+            match (&change, &mut *self.names.borrow_mut()) {
+                (Change::Listing, names) => *names = None,
+                (Change::Listed(_, Some(nodes)), names) => {
+                    *names = Some(
+                        nodes
+                            .iter()
+                            .filter_map(|(entry, _)| entry.clone())
+                            .collect(),
+                    );
+                }
+                (Change::Applied((entry, _)), Some(names)) => names.extend(entry.clone()),
+                (Change::Deleted((Some((id, _)), _)), Some(names)) => drop(names.remove(id)),
+                _ => {}
+            }
+            seen(change.map(|(_, kept)| kept));
+        };
+        self.follow_all("follow the Nodes", EVERY, with_entry, index)
             .await
     }
 
@@ -154,9 +138,9 @@ impl Fleet {
             return Ok(None);
         };
         // Names come from addresses, which another instance may have been given since.
-        let is_its = |node: &Member| node.instance.as_deref() == Some(instance);
-        let change = |node: &Member| {
-            let old = node.notices.as_deref();
+        let is_its = |node: &NamedNode| node.instance.as_deref() == Some(instance);
+        let change = |node: &NamedNode| {
+            let old = node.view.notices.as_deref();
             let new = is_its(node).then(|| rewrite(old))?;
             (old != Some(&new)).then(|| json!({ "metadata": { "annotations": { NOTICES: new } } }))
         };

@@ -34,6 +34,20 @@ pub enum Change<T> {
     Deleted(T),
 }
 
+impl<T> Change<T> {
+    pub(super) fn map<K>(self, convert: impl Fn(T) -> K) -> Change<K> {
+        match self {
+            Self::Listing => Change::Listing,
+            Self::Listed(asked, list) => Change::Listed(
+                asked,
+                list.map(|list| list.into_iter().map(convert).collect()),
+            ),
+            Self::Applied(object) => Change::Applied(convert(object)),
+            Self::Deleted(object) => Change::Deleted(convert(object)),
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(bound = "T: Object")]
 struct List<T> {
@@ -123,12 +137,14 @@ async fn page<T: Object>(
 }
 
 /// Lists and then watches, until the watch fails. Each notification of `relist` brings a further
-/// list, during which the watch goes on, however long that takes.
+/// list, during which the watch goes on, however long that takes. Each list counts as a success
+/// for the caller's `retrier`.
 pub(super) async fn until_failure<T: Object, K>(
     server: &Server,
     selector: Selector<'_>,
     relist: &Notify,
     keep: impl Fn(T) -> K,
+    retrier: &mut Retrier,
     mut seen: impl FnMut(Change<K>),
 ) -> ClusterError {
     let version = RefCell::new(String::new());
@@ -141,6 +157,7 @@ pub(super) async fn until_failure<T: Object, K>(
             Ok(listed) => listed,
             Err(error) => return error.on_route(server.route.as_ref()),
         };
+        retrier.succeeded();
         let number = |version: &str| version.parse::<u128>().ok();
         let behind = number(&list.version).zip(number(&version.borrow()));
         if behind.is_some_and(|(list, watch)| list < watch) {

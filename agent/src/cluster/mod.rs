@@ -5,6 +5,7 @@ pub mod brake;
 mod condition;
 mod connection;
 mod cordon;
+mod edit;
 pub mod endpoint;
 mod error;
 pub mod events;

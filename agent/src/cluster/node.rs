@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
+use super::edit::edit;
 use super::events::Event;
 use super::follow::{self, Change, Selector};
 use super::object::{Object, Versioned};
@@ -18,9 +19,6 @@ use super::{
 };
 use crate::kubelet::flags::Taint;
 use crate::retry::{Pace, Retrier};
-
-/// Kubelet and controllers write to the Node too, so an edit can lose a race.
-pub(super) const EDIT_TRIES: usize = 8;
 
 /// What kubelet would register. It applies none of this to a Node that already
 /// exists, so the taints must be complete, the cloud provider's included.
@@ -97,21 +95,13 @@ impl OwnNode {
         &self,
         change: impl Fn(&NodeView) -> Option<Value>,
     ) -> Result<NodeView, ClusterError> {
-        let mut tries = 0;
-        loop {
-            let Versioned { version, object } = self.get().await?;
-            let Some(mut patch) = change(&object) else {
-                return Ok(object);
-            };
-            patch["metadata"]["resourceVersion"] = json!(version);
-            let patched =
-                self.call(|name| nodes().patch(name, &Default::default(), &Patch::Merge(patch)));
-            tries += 1;
-            match patched.await {
-                Err(error) if error.code() == Some(409) && tries < EDIT_TRIES => {}
-                result => return result.map(|IgnoredAny| object),
-            }
-        }
+        let write = async |patch| {
+            let patched = self.call(|name| {
+                nodes().patch(name, &Default::default(), &Patch::Merge::<Value>(patch))
+            });
+            patched.await.map(|IgnoredAny| ())
+        };
+        edit(async || self.get().await, change, write).await
     }
 
     /// Follows the objects whose `field` is this node's name, for ever.
@@ -132,12 +122,8 @@ impl OwnNode {
                         Selector::of_fields(&selector),
                         relist,
                         identity,
-                        |change| {
-                            if matches!(change, Change::Listed(..)) {
-                                retrier.succeeded();
-                            }
-                            seen(change);
-                        },
+                        &mut retrier,
+                        &mut seen,
                     );
                     tokio::select! {
                         error = followed => error,

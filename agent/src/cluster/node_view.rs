@@ -67,16 +67,16 @@ pub(super) struct Metadata {
     #[serde(deserialize_with = "or_default")]
     labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
-    pub annotations: Annotations,
+    annotations: Annotations,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Annotations {
+struct Annotations {
     #[serde(rename = "gpu-node-agent/cordoned-for")]
     causes: String,
     #[serde(rename = "gpu-node-agent/notices")]
-    pub notices: Option<String>,
+    notices: Option<String>,
     #[serde(rename = "gpu-node-agent/settings")]
     settings: Option<String>,
     #[serde(flatten)]

@@ -39,6 +39,7 @@ pub async fn run(options: Options) -> Result<()> {
             retrier.wait().await;
         }
     };
+    // It follows the Nodes for the relay too.
     let brake = Brake::new(&fleet, &options);
     let metrics = async {
         if let Some(address) = options.metrics_address {

@@ -48,11 +48,13 @@ pub async fn run(queue_url: &url::Url, node_wait: Duration) -> Result<()> {
     let fleet = Fleet::connect().await?;
     tokio::select! {
         () = stop => Ok(()),
+        never = fleet.follow_nodes(drop, drop) => never,
         ended = serve(&fleet, queue_url, node_wait) => ended,
     }
 }
 
-/// Returns only when the queue turns out to be unusable.
+/// Returns only when the queue turns out to be unusable. It takes messages only while
+/// [`Fleet::follow_nodes`] runs beside it.
 pub async fn serve(fleet: &Fleet, queue_url: &url::Url, node_wait: Duration) -> Result<()> {
     let imds = Imds::from_env()?;
     let region = match region_of(queue_url) {
@@ -68,10 +70,8 @@ pub async fn serve(fleet: &Fleet, queue_url: &url::Url, node_wait: Duration) -> 
         counts: RefCell::default(),
     };
     tracing::info!(step = "relaying", queue = %queue_url, "relaying notices to Nodes");
-    tokio::select! {
-        never = relay.fleet.follow() => never,
-        ended = futures::future::try_join_all((0..RECEIVERS).map(|_| relay.receive())) => ended.map(drop),
-    }
+    let receivers = (0..RECEIVERS).map(|_| relay.receive());
+    futures::future::try_join_all(receivers).await.map(drop)
 }
 
 /// From `https://sqs.REGION.amazonaws.com/…`.
