@@ -62,63 +62,72 @@ impl Job {
     }
 }
 
+/// A child that has a time limit for its job.
+struct Reading {
+    child: Probe,
+    stage: String,
+    started: Instant,
+    time_limit: Duration,
+}
+
+impl Reading {
+    fn start(job: Job, root: &Root, time_limit: Duration) -> Result<Self, NoSample> {
+        let failed = |error| NoSample::Failed(format!("its probe did not start: {error}"));
+        Ok(Self {
+            child: job.start(root).map_err(failed)?,
+            stage: "starting".into(),
+            started: Instant::now(),
+            time_limit,
+        })
+    }
+
+    /// Its next answer. Whichever way the child ends, that is [`NoSample::Crashed`].
+    async fn next(&mut self) -> Result<Message, NoSample> {
+        let read = timeout_at(self.started + self.time_limit, async {
+            while let Some(message) = self.child.next().await {
+                match message {
+                    Message::Stage(next) => self.stage = next,
+                    answer => return Ok(answer),
+                }
+            }
+            Err(self.child.ended().await)
+        });
+        let (read, stage) = (read.await, self.stage.clone());
+        match read {
+            Ok(read) => read.map_err(|status| NoSample::Crashed { status, stage }),
+            Err(_) => Err(NoSample::Hung {
+                seconds: self.time_limit.as_secs(),
+                stage,
+            }),
+        }
+    }
+}
+
 /// Reads every GPU, or gives up after `time_limit`.
 pub async fn sample(root: &Root, time_limit: Duration) -> Result<Sample, NoSample> {
-    let mut child = Job::Sample
-        .start(root)
-        .map_err(|error| NoSample::Failed(format!("its probe did not start: {error}")))?;
-    let (mut stage, deadline) = ("starting".to_owned(), Instant::now() + time_limit);
-    let read = timeout_at(deadline, async {
-        while let Some(message) = child.next().await {
-            match message {
-                Message::Stage(next) => stage = next,
-                Message::Done(done) => return Ok(done),
-                Message::Xid(_) | Message::Measured(_) => {}
-            }
-        }
-        Err(child.ended().await)
-    });
-    match read.await {
-        Ok(Ok(done)) => {
+    let mut reading = Reading::start(Job::Sample, root, time_limit)?;
+    loop {
+        if let Message::Done(done) = reading.next().await? {
             // A slow shutdown goes on behind our back, until the same deadline.
-            let ending = tokio::spawn(timeout_at(deadline, async move {
-                while child.next::<Message>().await.is_some() {}
-                child.ended().await
-            }));
-            let _ = timeout_at(Instant::now() + SHUTDOWN_WAIT, ending).await;
-            done
+            let ending = tokio::spawn(async move { while reading.next().await.is_ok() {} });
+            let _ = timeout(SHUTDOWN_WAIT, ending).await;
+            return done;
         }
-        Ok(Err(status)) => Err(NoSample::Crashed { status, stage }),
-        Err(_) => Err(NoSample::Hung {
-            seconds: time_limit.as_secs(),
-            stage,
-        }),
     }
 }
 
 /// Returns once the GPUs are closed again, or gives up after `time_limit`. Dropping the future lets go of them.
 pub async fn measure(root: &Root, time_limit: Duration) -> Result<Measurement, NoSample> {
-    let mut child = Job::Measure
-        .start(root)
-        .map_err(|error| NoSample::Failed(format!("its probe did not start: {error}")))?;
-    let (mut stage, mut result) = ("starting".to_owned(), None);
-    let ended = timeout(time_limit, async {
-        while let Some(message) = child.next().await {
-            match message {
-                Message::Stage(next) => stage = next,
-                Message::Measured(measured) => result = Some(measured),
-                Message::Done(done) => result = done.err().map(Err),
-                Message::Xid(_) => {}
-            }
+    let mut reading = Reading::start(Job::Measure, root, time_limit)?;
+    let mut result = None;
+    loop {
+        match reading.next().await {
+            Ok(Message::Measured(measured)) => result = Some(measured),
+            Ok(Message::Done(done)) => result = done.err().map(Err),
+            Ok(Message::Stage(_) | Message::Xid(_)) => {}
+            Err(ended @ NoSample::Crashed { .. }) => return result.unwrap_or(Err(ended)),
+            Err(hung) => return Err(hung),
         }
-        child.ended().await
-    });
-    match ended.await {
-        Ok(status) => result.unwrap_or(Err(NoSample::Crashed { status, stage })),
-        Err(_) => Err(NoSample::Hung {
-            seconds: time_limit.as_secs(),
-            stage,
-        }),
     }
 }
 
