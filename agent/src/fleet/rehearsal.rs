@@ -12,7 +12,7 @@ use super::status::condition;
 use crate::cluster::request::Step;
 use crate::cluster::{Cause, ConditionStatus, LabelledPod, NodeView, Note, Pod};
 use crate::controller::gangs::OWN_LABEL;
-use crate::interruption::{CONDITION, Kind, SPOT_NOTICE};
+use crate::interruption::{CONDITION, Kind, SPOT_NOTICE, progress};
 
 const POLL: Duration = Duration::from_millis(500);
 /// How long after the notice the node may take to be back.
@@ -89,7 +89,7 @@ impl Cast {
                     say_once(format!("{} {words}", it.pod.title()));
                 }
             }
-            if let Some((_, progress)) = notice.and_then(|it| it.message.split_once(": ")) {
+            if let Some(progress) = notice.and_then(|it| progress::in_message(&it.message)) {
                 say_once(format!("{node} is {progress}"));
             }
             match errand.among(&view) {
@@ -164,7 +164,7 @@ fn is_yet_to_stop(pod: &Pod) -> bool {
 /// A real notice has the same cause of a cordon as a rehearsal.
 fn has_only_real_causes(view: &NodeView) -> bool {
     let notice = condition(view, CONDITION).filter(|it| it.status == ConditionStatus::True);
-    let cordons = notice.is_some_and(|it| !it.message.ends_with("still in service"));
+    let cordons = notice.is_some_and(|it| !it.message.ends_with(progress::IN_SERVICE));
     cordons || !view.cordon.is_placed_for(Cause::Notice)
 }
 

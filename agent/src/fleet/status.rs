@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::cluster::brake::{Answer, StoredTally, Ticket};
 use crate::cluster::fleet::Fleet;
 use crate::cluster::{Cause, Condition, ConditionStatus, NamedNode, NodeView, Note, Trouble};
-use crate::interruption::CONDITION as NOTICE_CONDITION;
+use crate::interruption::{CONDITION as NOTICE_CONDITION, progress};
 use crate::settings::health::ConditionName;
 
 /// Worst first.
@@ -132,7 +132,8 @@ impl Row {
             _ => None,
         };
         let drain = notice
-            .and_then(|it| progress(&it.message))
+            .and_then(|it| progress::in_message(&it.message))
+            .and_then(progress::drain_state)
             .or(trouble.as_ref().and_then(|it| it.drain.as_deref()))
             .or(view.cordon.is_placed_for(Cause::Manual).then_some("manual"))
             .or(at_the_brake);
@@ -167,15 +168,6 @@ impl Row {
             self.notice.is_none(),
             !self.cordoned,
         )
-    }
-}
-
-/// From the end of the condition's message, which every release words alike.
-fn progress(message: &str) -> Option<&'static str> {
-    match message.split_once(": ")?.1 {
-        "drained" => Some("drained"),
-        "draining" => Some("draining"),
-        rest => rest.starts_with("draining; ").then_some("blocked"),
     }
 }
 

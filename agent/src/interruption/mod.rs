@@ -8,6 +8,7 @@ pub mod lifecycle;
 pub mod message;
 pub mod metadata;
 mod notice;
+pub mod progress;
 pub mod relayed;
 
 pub use crate::settings::notice_kind::Kind;

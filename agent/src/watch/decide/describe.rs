@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use super::snapshot::{self, Snapshot};
 use super::{Machine, NodeHealth};
 use crate::cluster::{Condition, ConditionStatus, Note, Swap, Trouble};
-use crate::drain;
-use crate::interruption::{CONDITION, Kind};
+use crate::interruption::{CONDITION, Kind, progress};
 use crate::settings::interruption::Action;
 
 impl Machine {
@@ -80,13 +79,13 @@ impl Machine {
             Action::Drain => self.drain_progress(),
             Action::Cordon if self.is_cordoned() => "cordoned".into(),
             Action::Cordon => "cordoning".into(),
-            Action::Notify | Action::Ignore => "still in service".into(),
+            Action::Notify | Action::Ignore => progress::IN_SERVICE.into(),
         };
         let notice = &record.notice;
         Some(condition(
             ConditionStatus::True,
             notice.kind.reason(),
-            format!("{notice}: {progress}"),
+            progress::message(notice, &progress),
         ))
     }
 
@@ -95,23 +94,15 @@ impl Machine {
         let health = self.health.now()?;
         let trouble = health.fault().map(|_| Trouble {
             standing: snapshot::Health::of(Some(health)).standing,
-            drain: matches!(health, NodeHealth::Evacuating(_)).then(|| match &self.drain {
-                drain::Status { empty: true, .. } => "drained".into(),
-                drain::Status { blocked, .. } if blocked.is_empty() => "draining".into(),
-                _ => "blocked".into(),
-            }),
+            drain: progress::drain_state(&self.drain_progress())
+                .filter(|_| matches!(health, NodeHealth::Evacuating(_)))
+                .map(Into::into),
         });
         let notes = &self.node.as_ref()?.notes;
         notes.swap(Note::Trouble, trouble.as_ref())
     }
 
     fn drain_progress(&self) -> String {
-        match &self.drain {
-            drain::Status { empty: true, .. } => "drained".into(),
-            drain::Status { blocked, .. } if blocked.is_empty() => "draining".into(),
-            drain::Status { blocked, .. } => {
-                format!("draining; eviction is refused for {}", blocked.join(", "))
-            }
-        }
+        progress::of_drain(self.drain.empty, &self.drain.blocked)
     }
 }
