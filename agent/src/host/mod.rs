@@ -13,6 +13,7 @@ pub mod http;
 pub mod image;
 pub mod installer;
 pub mod journal;
+pub mod lock;
 pub mod notify;
 pub mod process;
 mod root;

@@ -167,12 +167,7 @@ impl<const MOST: u32> TryFrom<i64> for Bounded<MOST> {
     type Error = String;
 
     fn try_from(seconds: i64) -> Result<Self, String> {
-        let within = u32::try_from(seconds)
-            .ok()
-            .filter(|seconds| (1..=MOST).contains(seconds));
-        within
-            .map(Self)
-            .ok_or_else(|| format!("{seconds} is not a number of seconds from 1 to {MOST}"))
+        super::seconds::within(seconds, 1, MOST).map(Self)
     }
 }
 

@@ -22,11 +22,13 @@ impl TryFrom<i64> for Seconds {
     type Error = String;
 
     fn try_from(seconds: i64) -> Result<Self, String> {
-        let within = u32::try_from(seconds)
-            .ok()
-            .filter(|&seconds| seconds <= LONGEST);
-        within
-            .map(Self)
-            .ok_or_else(|| format!("{seconds} is not a number of seconds from 0 to {LONGEST}"))
+        within(seconds, 0, LONGEST).map(Self)
     }
+}
+
+pub(super) fn within(seconds: i64, least: u32, most: u32) -> Result<u32, String> {
+    u32::try_from(seconds)
+        .ok()
+        .filter(|seconds| (least..=most).contains(seconds))
+        .ok_or_else(|| format!("{seconds} is not a number of seconds from {least} to {most}"))
 }

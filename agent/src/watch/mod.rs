@@ -15,22 +15,20 @@ use std::fs::{File, TryLockError};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use tokio::time::sleep;
 
 pub use decide::snapshot::Snapshot;
 
 use crate::aws::imds::{Imds, ImdsError};
 use crate::cluster::{self, OwnNode};
 use crate::host::containers::Containers;
-use crate::host::{Root, notify, state};
+use crate::host::{Root, lock, notify, state};
 use crate::settings::{LastGood, Settings};
 use daemon::Daemon;
 use world::Instance;
 
 const LOCK: &str = "/run/gpu-node-agent/watch.lock";
 /// A daemon that was just killed may take a moment to let go.
-const LOCK_TRIES: u32 = 20;
-const LOCK_PAUSE: Duration = Duration::from_millis(100);
+const LOCK_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs until it is asked to stop.
 pub async fn run(root: &Root, dry_run: bool) -> Result<()> {
@@ -63,18 +61,18 @@ pub fn is_running(root: &Root) -> bool {
 
 /// Two daemons would signal every pod twice. A lock that cannot be made stops nothing.
 async fn lock(root: &Root) -> Result<Option<File>> {
-    for _ in 0..LOCK_TRIES {
-        let locked = root.lock_file(LOCK).map_err(TryLockError::Error);
-        match locked.and_then(|file| file.try_lock().map(|()| file)) {
-            Ok(file) => return Ok(Some(file)),
-            Err(TryLockError::WouldBlock) => sleep(LOCK_PAUSE).await,
-            Err(TryLockError::Error(error)) => {
-                tracing::warn!(path = LOCK, %error, "cannot tell whether another daemon runs; going on");
-                return Ok(None);
-            }
+    let locked = async {
+        let file = root.lock_file(LOCK).map_err(TryLockError::Error)?;
+        lock::take(&file, LOCK_WAIT, || ()).await.map(|()| file)
+    };
+    match locked.await {
+        Ok(file) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => bail!(
+            "another `watch` runs on this node, and holds {LOCK}; stop it first, or give --dry-run to watch beside it"
+        ),
+        Err(TryLockError::Error(error)) => {
+            tracing::warn!(path = LOCK, %error, "cannot tell whether another daemon runs; going on");
+            Ok(None)
         }
     }
-    bail!(
-        "another `watch` runs on this node, and holds {LOCK}; stop it first, or give --dry-run to watch beside it"
-    )
 }

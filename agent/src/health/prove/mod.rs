@@ -23,8 +23,8 @@ pub use trial::CHILD_COMMAND;
 use super::gpu::label;
 use super::observe::Observation;
 use super::report::{self, Check, Status, Verdict, gravest};
-use crate::host::Root;
 use crate::host::devices::nvml::Gpu;
+use crate::host::{Root, lock};
 use crate::retry::Pace;
 use crate::settings::Reason;
 use crate::settings::health::Health;
@@ -32,7 +32,6 @@ use judge::{NAME, Peers, Target};
 use trial::{Attempts, Meaning, Trial};
 
 const LOCK: &str = "/run/gpu-node-agent/prove.lock";
-const LOCK_PAUSE: Duration = Duration::from_millis(100);
 /// The longest wait for the fabric once the boot is over.
 const LATE_WAIT: Duration = Duration::from_secs(60);
 
@@ -76,17 +75,15 @@ pub struct Turn {
 impl Turn {
     /// A lock that cannot be made stops nothing.
     pub async fn wait(root: &Root, settings: &Health) -> Self {
-        let deadline = Instant::now() + settings.probe_timeout_seconds.duration();
+        let time_limit = settings.probe_timeout_seconds.duration();
         let (file, mut has_waited) = (root.lock_file(LOCK).ok(), false);
-        let lock = loop {
-            match file.as_ref().map(File::try_lock) {
-                Some(Err(error @ TryLockError::WouldBlock)) if Instant::now() >= deadline => {
-                    break Err(error);
-                }
-                Some(Err(TryLockError::WouldBlock)) => sleep(LOCK_PAUSE).await,
-                _ => break Ok(file),
-            }
-            has_waited = true;
+        let taken = match &file {
+            Some(file) => lock::take(file, time_limit, || has_waited = true).await,
+            None => Ok(()),
+        };
+        let lock = match taken {
+            Err(error @ TryLockError::WouldBlock) => Err(error),
+            _ => Ok(file),
         };
         Self { lock, has_waited }
     }

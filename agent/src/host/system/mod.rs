@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
 pub use machine::Machine;
 pub(super) use tools::output;
@@ -24,23 +24,13 @@ pub async fn lock(root: &Root, time_limit: Duration) -> Result<Option<File>> {
     let Ok(folder) = File::open(root.path("/etc/eks")) else {
         return Ok(None);
     };
-    let deadline = Instant::now() + time_limit;
-    let mut announced = false;
-    loop {
-        match folder.try_lock() {
-            Ok(()) => return Ok(Some(folder)),
-            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock /etc/eks"),
-            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => {
-                bail!(
-                    "another bootstrap or init is still running; see `systemctl status gpu-node-agent-run`"
-                )
-            }
-            Err(TryLockError::WouldBlock) => {}
-        }
-        if !std::mem::replace(&mut announced, true) {
-            tracing::info!("waiting for another bootstrap or init to end");
-        }
-        sleep(Duration::from_millis(200)).await;
+    let announce = || tracing::info!("waiting for another bootstrap or init to end");
+    match super::lock::take(&folder, time_limit, announce).await {
+        Ok(()) => Ok(Some(folder)),
+        Err(TryLockError::Error(error)) => Err(error).context("cannot lock /etc/eks"),
+        Err(TryLockError::WouldBlock) => bail!(
+            "another bootstrap or init is still running; see `systemctl status gpu-node-agent-run`"
+        ),
     }
 }
 
