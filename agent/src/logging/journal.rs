@@ -1,4 +1,5 @@
 //! The journal, with each step's `MESSAGE_ID` and `PHASE` taken from the catalog.
+//! An entry with a `phase` of its own keeps that.
 
 use std::fmt::Debug;
 
@@ -8,7 +9,7 @@ use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
-use super::steps::step_of;
+use super::steps::text_of;
 use crate::proxy;
 
 const CATALOG: &str = include_str!("../../units/gpu-node-agent.catalog");
@@ -50,9 +51,12 @@ fn fields(step: &str) -> Option<[(&'static str, &'static str); 2]> {
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Journal {
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         // A writer's own fields are fixed when it is made, and steps are rare enough to get one each.
-        let for_step = step_of(event)
+        let for_step = text_of(event, "step")
             .and_then(|step| fields(&step))
-            .and_then(|fields| Some(writer()?.with_custom_fields(fields)));
+            .and_then(|[id, phase]| {
+                let phase = text_of(event, "phase").is_none().then_some(phase);
+                Some(writer()?.with_custom_fields([id].into_iter().chain(phase)))
+            });
         let writer = for_step.as_ref().unwrap_or(&self.0);
         // The writer takes nothing but an event, so the masked values become another.
         let fields = event.metadata().fields();

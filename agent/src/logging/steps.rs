@@ -17,26 +17,26 @@ pub fn step_counts() -> BTreeMap<String, u64> {
         .clone()
 }
 
-pub fn step_of(event: &Event<'_>) -> Option<String> {
-    struct Finder(Option<String>);
+pub fn text_of(event: &Event<'_>, field: &'static str) -> Option<String> {
+    struct Finder(&'static str, Option<String>);
     impl Visit for Finder {
         fn record_str(&mut self, field: &Field, value: &str) {
-            if field.name() == "step" {
-                self.0 = Some(value.into());
+            if field.name() == self.0 {
+                self.1 = Some(value.into());
             }
         }
         fn record_debug(&mut self, _: &Field, _: &dyn std::fmt::Debug) {}
     }
-    let mut finder = Finder(None);
+    let mut finder = Finder(field, None);
     event.record(&mut finder);
-    finder.0
+    finder.1
 }
 
 pub struct Counter;
 
 impl<S: Subscriber> Layer<S> for Counter {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        if let Some(step) = step_of(event) {
+        if let Some(step) = text_of(event, "step") {
             *COUNTS
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)

@@ -131,7 +131,7 @@ pub async fn prove(
         }
     }
     if seen.has_gpus() {
-        proof.log(started.elapsed());
+        proof.log(started.elapsed(), occasion);
     }
     (proof, record)
 }
@@ -329,7 +329,9 @@ impl Proof {
         }
     }
 
-    fn log(&self, took: Duration) {
+    fn log(&self, took: Duration, occasion: Occasion) {
+        // The catalog has this step as the gate's.
+        let phase = matches!(occasion, Occasion::Daemon).then_some("watch");
         let (step, verdict) = ("gpu-proof", Verdict::of(&self.checks).as_str());
         let (gpus, duration_ms) = (
             self.gpus.iter().filter(|it| it.has_passed).count(),
@@ -340,13 +342,14 @@ impl Proof {
                 &figures.device,
                 serde_json::to_string(figures).unwrap_or_default(),
             );
-            tracing::debug!(step, device, figures, "measured {device}");
+            tracing::debug!(step, phase, device, figures, "measured {device}");
         }
         match gravest(&self.checks) {
-            None => tracing::info!(step, verdict, gpus, duration_ms, "the proof passed"),
+            None => tracing::info!(step, phase, verdict, gpus, duration_ms, "the proof passed"),
             Some(finding) if finding.status == Status::Unknown => {
                 tracing::warn!(
                     step,
+                    phase,
                     verdict,
                     gpus,
                     duration_ms,
@@ -357,6 +360,7 @@ impl Proof {
             Some(finding) => {
                 tracing::error!(
                     step,
+                    phase,
                     verdict,
                     gpus,
                     duration_ms,

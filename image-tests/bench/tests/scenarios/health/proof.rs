@@ -159,6 +159,10 @@ async fn a_node_whose_fabric_comes_after_the_gate_takes_pods_by_itself() -> Resu
     assert!(is_cordoned(&node).await?);
     node.set_machine(&Machine::t4(4))?;
     node.wait_pod_output("job", "training").await?;
+    node.wait_entry(&["STEP=gpu-proof", "PHASE=gate"]).await?;
+    let passed = |phase| ["STEP=gpu-proof", "VERDICT=healthy", phase];
+    node.wait_entry(&passed("PHASE=watch")).await?;
+    assert!(node.journal(&passed("PHASE=gate")).await?.is_empty());
     Ok(())
 }
 
