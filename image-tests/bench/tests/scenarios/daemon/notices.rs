@@ -25,6 +25,16 @@ async fn the_node_shows_the_notices_that_stand() -> Result<()> {
     )
 }
 
+#[tokio::test]
+async fn a_controller_with_a_queue_relays_to_a_node() -> Result<()> {
+    let bench = Bench::start().await?;
+    let node = Beside::new(&bench, "a", "").await?;
+    let controller = Relay::start_as("controller", &node).await?;
+    let _daemon = watching(&node).await?;
+    controller.deliver(STOP, soon(), "PENDING").await?;
+    node.wait_cordoned(true).await
+}
+
 /// The relay, reading a queue that the node's stand-in for AWS serves.
 struct Relay<'a> {
     node: &'a Beside,
@@ -34,6 +44,10 @@ struct Relay<'a> {
 
 impl<'a> Relay<'a> {
     async fn start(node: &'a Beside) -> Result<Self> {
+        Self::start_as("relay", node).await
+    }
+
+    async fn start_as(subcommand: &str, node: &'a Beside) -> Result<Self> {
         let provider = format!("aws:///us-west-2a/{}", node.instance.instance_id);
         node.patch(json!({"spec": {"providerID": provider}}))
             .await?;
@@ -47,7 +61,7 @@ impl<'a> Relay<'a> {
         node.aws.fail("ReceiveMessage", ALWAYS, long_poll);
 
         let url = format!("{}/111122223333/notices", node.aws.url());
-        let mut command = node.command(&["relay", "--queue-url", &url]);
+        let mut command = node.command(&[subcommand, "--queue-url", &url]);
         command
             .envs(Moto::ENVIRONMENT)
             .env("KUBECONFIG", node.bench.admin_kubeconfig());
