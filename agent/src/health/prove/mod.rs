@@ -23,8 +23,8 @@ pub use trial::CHILD_COMMAND;
 use super::gpu::label;
 use super::observe::Observation;
 use super::report::{self, Check, Status, Verdict, gravest};
-use crate::host::Root;
 use crate::host::devices::nvml::Gpu;
+use crate::host::{Root, lock};
 use crate::retry::Pace;
 use crate::settings::Reason;
 use crate::settings::health::Health;
@@ -32,7 +32,6 @@ use judge::{NAME, Peers, Target};
 use trial::{Attempts, Meaning, Trial};
 
 const LOCK: &str = "/run/gpu-node-agent/prove.lock";
-const LOCK_PAUSE: Duration = Duration::from_millis(100);
 /// The longest wait for the fabric once the boot is over.
 const LATE_WAIT: Duration = Duration::from_secs(60);
 
@@ -76,17 +75,15 @@ pub struct Turn {
 impl Turn {
     /// A lock that cannot be made stops nothing.
     pub async fn wait(root: &Root, settings: &Health) -> Self {
-        let deadline = Instant::now() + settings.probe_timeout_seconds.duration();
+        let time_limit = settings.probe_timeout_seconds.duration();
         let (file, mut has_waited) = (root.lock_file(LOCK).ok(), false);
-        let lock = loop {
-            match file.as_ref().map(File::try_lock) {
-                Some(Err(error @ TryLockError::WouldBlock)) if Instant::now() >= deadline => {
-                    break Err(error);
-                }
-                Some(Err(TryLockError::WouldBlock)) => sleep(LOCK_PAUSE).await,
-                _ => break Ok(file),
-            }
-            has_waited = true;
+        let taken = match &file {
+            Some(file) => lock::take(file, time_limit, || has_waited = true).await,
+            None => Ok(()),
+        };
+        let lock = match taken {
+            Err(error @ TryLockError::WouldBlock) => Err(error),
+            _ => Ok(file),
         };
         Self { lock, has_waited }
     }
@@ -134,7 +131,7 @@ pub async fn prove(
         }
     }
     if seen.has_gpus() {
-        proof.log(started.elapsed());
+        proof.log(started.elapsed(), occasion);
     }
     (proof, record)
 }
@@ -332,7 +329,9 @@ impl Proof {
         }
     }
 
-    fn log(&self, took: Duration) {
+    fn log(&self, took: Duration, occasion: Occasion) {
+        // The catalog has this step as the gate's.
+        let phase = matches!(occasion, Occasion::Daemon).then_some("watch");
         let (step, verdict) = ("gpu-proof", Verdict::of(&self.checks).as_str());
         let (gpus, duration_ms) = (
             self.gpus.iter().filter(|it| it.has_passed).count(),
@@ -343,13 +342,14 @@ impl Proof {
                 &figures.device,
                 serde_json::to_string(figures).unwrap_or_default(),
             );
-            tracing::debug!(step, device, figures, "measured {device}");
+            tracing::debug!(step, phase, device, figures, "measured {device}");
         }
         match gravest(&self.checks) {
-            None => tracing::info!(step, verdict, gpus, duration_ms, "the proof passed"),
+            None => tracing::info!(step, phase, verdict, gpus, duration_ms, "the proof passed"),
             Some(finding) if finding.status == Status::Unknown => {
                 tracing::warn!(
                     step,
+                    phase,
                     verdict,
                     gpus,
                     duration_ms,
@@ -360,6 +360,7 @@ impl Proof {
             Some(finding) => {
                 tracing::error!(
                     step,
+                    phase,
                     verdict,
                     gpus,
                     duration_ms,
