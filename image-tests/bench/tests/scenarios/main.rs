@@ -11,6 +11,7 @@ mod image;
 mod interruptions;
 mod join;
 mod machine;
+mod manual;
 mod metrics;
 mod proxies;
 mod security;
