@@ -1,7 +1,8 @@
 """Runs `check`, `prove` and the daemon's metrics on this machine's GPUs, beside `nvidia-smi`.
 
 The agent gets a scratch root with copies of the kernel's files, so it stores nothing on the
-machine. No setting of a GPU is changed. Only Python's standard library is needed.
+machine. No setting of a GPU is changed. It needs only the standard library of Python 3.9,
+which is what AL2023 has.
 """
 
 import argparse
@@ -141,7 +142,7 @@ def try_prove(agent: list[str], gpus: Listing) -> Iterator[str]:
     for figures in result["figures"]:
         print(f"  {figures['device']}")
         for name, value in figures.items():
-            if isinstance(value, int | float):
+            if isinstance(value, (int, float)):
                 print(f"    {name:26} {value:10.1f}")
     tested = {
         figures["uuid"]: figures["tested_mib"] or 0 for figures in result["figures"]
