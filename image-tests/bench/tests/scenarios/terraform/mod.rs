@@ -4,6 +4,7 @@ mod account;
 mod addons;
 mod charts;
 mod eks;
+mod first_run;
 mod iam;
 mod inputs;
 mod karpenter;

@@ -17,7 +17,7 @@ pub struct World {
     pub root: Root,
     pub account: Account,
     pub eks: Eks,
-    _moto: Moto,
+    pub moto: Moto,
     pub bench: Bench,
 }
 
@@ -38,7 +38,7 @@ impl World {
             root,
             account,
             eks,
-            _moto: moto,
+            moto,
             bench,
         })
     }
