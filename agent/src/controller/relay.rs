@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::join_all;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::sleep;
 
@@ -156,7 +156,7 @@ impl Relay<'_> {
         if notice.has_lapsed(now) {
             return Ok(Some(Disposal::Stale));
         }
-        let found: Vec<bool> = stream::iter(self.addressed(audience, &notice).await?)
+        let writes: Vec<_> = stream::iter(self.addressed(audience, &notice).await?)
             .map(|(instance, notice)| async move {
                 let nodes = self
                     .fleet
@@ -175,8 +175,10 @@ impl Relay<'_> {
                 anyhow::Ok(!nodes.is_empty())
             })
             .buffer_unordered(NODES_AT_ONCE)
-            .try_collect()
-            .await?;
+            .collect()
+            .await;
+        // Only now, so that a Node which refuses the write does not keep it from the others.
+        let found = writes.into_iter().collect::<Result<Vec<bool>>>()?;
         let waited_enough = now >= message.sent.unwrap_or(notice.issued) + self.node_wait;
         Ok(if found.contains(&false) && !waited_enough {
             None

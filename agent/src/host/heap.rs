@@ -16,7 +16,7 @@ const LIMITS: [(&str, &str); 2] = [
 const HAS_TRIED: (&str, &str) = ("_GPU_NODE_AGENT_HEAP", "limited");
 
 /// Starts this command afresh, since glibc reads its limits only as a program starts.
-/// A limit that the caller has set is kept.
+/// A limit that the caller has set is kept. Children, such as the probes, inherit the limits.
 pub fn limit() -> Result<()> {
     system::adopt_variables(&to_set(|name| std::env::var_os(name).is_some()))
 }

@@ -67,6 +67,45 @@ pub async fn a_node_that_claims_an_instance_takes_no_notice_from_it(bench: &Benc
     Ok(())
 }
 
+pub async fn nodes_that_refuse_a_notice_keep_it_from_no_other(bench: &Bench) -> Result<()> {
+    // More than the relay writes to at once. All but the last have no room for another annotation.
+    let instances = Vec::from_iter((0..=16).map(|number| format!("i-0f{number:02}")));
+    let last = &instances[16];
+    for name in &instances {
+        let filler = "x".repeat(if name == last { 0 } else { (256 << 10) - 100 });
+        let metadata = json!({"name": name, "annotations": {"filler": filler}});
+        let spec = json!({"providerID": format!("aws:///us-west-2a/{name}")});
+        let node = serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?;
+        bench.nodes().create(&Default::default(), &node).await?;
+    }
+    let detail = json!({
+        "service": "EC2",
+        "eventArn": "arn:aws:health:us-west-2::event/EC2/one",
+        "eventTypeCode": "AWS_EC2_PERSISTENT_INSTANCE_RETIREMENT_SCHEDULED",
+        "eventTypeCategory": "scheduledChange",
+        "startTime": in_seconds(86_400),
+    });
+    let event = json!({
+        "source": "aws.health",
+        "detail-type": "AWS Health Event",
+        "time": Timestamp::now(),
+        "resources": instances,
+        "detail": detail,
+    });
+    let (relay, queue) = relay_of(bench, &event).await?;
+    wait_for("the last Node to have its notice", async || {
+        let written = bench.nodes().get(last).await?.metadata.annotations;
+        let log = relay.log();
+        ensure!(written.is_some_and(|it| it.contains_key(NOTICES)), "{log}");
+        ensure!(log.contains("Too long"), "no Node has refused: {log}");
+        Ok(())
+    })
+    .await?;
+    let is_deleted = queue.actions().iter().any(|it| it == "DeleteMessage");
+    ensure!(!is_deleted, "the others will never get theirs");
+    Ok(())
+}
+
 pub async fn the_controller_reads_no_secret_and_starts_no_pod(bench: &Bench) -> Result<()> {
     for (verb, resource, subresource, wanted) in [
         ("patch", "nodes", "", "true"),

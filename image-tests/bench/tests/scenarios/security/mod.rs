@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bench::{Bench, Beside, Controller, agent_binary, repository, run, wait_for};
+use bench::{Bench, Beside, Controller, Daemon, agent_binary, repository, run, wait_for};
 use futures::FutureExt;
 use jiff::Timestamp;
 use kube::Api;
@@ -44,6 +44,7 @@ async fn nobody_reaches_further_than_the_model_says() -> Result<()> {
         writers::validate_runs_nothing_from_user_data,
         identities::a_node_reaches_no_other_node_nor_a_gang_elsewhere,
         identities::a_node_that_claims_an_instance_takes_no_notice_from_it,
+        identities::nodes_that_refuse_a_notice_keep_it_from_no_other,
         identities::the_controller_reads_no_secret_and_starts_no_pod,
     ])
     .await;
@@ -102,23 +103,18 @@ async fn kubeconfig_of(bench: &Bench, account: &str) -> Result<std::path::PathBu
     let token = bench
         .kubectl(&["create", "token", "-n", "kube-system", account], "")
         .await?;
-    let path = bench.folder().join(format!("{account}.kubeconfig"));
+    let name = format!("{account}-{:08x}.kubeconfig", fastrand::u32(..));
+    let path = bench.folder().join(name);
     std::fs::write(&path, bench.kubeconfig(json!({"token": token.trim()})))?;
     Ok(path)
 }
 
-/// Runs the relay, with its manifest's rights, until it has dealt with one spot notice.
-async fn relay_a_notice(bench: &Bench, instance: &str) -> Result<()> {
+/// The relay, with its manifest's rights, and a queue that holds this one event.
+async fn relay_of(bench: &Bench, event: &Value) -> Result<(Daemon, Aws)> {
     let manifest = std::fs::read_to_string(repository().join("agent/relay/relay.yaml"))?;
     let (rights, _deployment) = manifest.rsplit_once("\n---\n").context("one object")?;
     bench.apply(rights).await?;
 
-    let event = json!({
-        "source": "aws.ec2",
-        "detail-type": "EC2 Spot Instance Interruption Warning",
-        "time": Timestamp::now(),
-        "detail": {"instance-id": instance},
-    });
     let messages = json!({"Messages": [{"ReceiptHandle": "one", "Body": event.to_string()}]});
     let queue = Aws::start(&Instance::default());
     queue.on("ReceiveMessage", move |_| Reply::json(&messages));
@@ -137,7 +133,19 @@ async fn relay_a_notice(bench: &Bench, instance: &str) -> Result<()> {
             "KUBECONFIG",
             kubeconfig_of(bench, "gpu-node-agent-relay").await?,
         );
-    let relay = bench.spawn("relay", &relay)?;
+    let name = format!("relay-{:08x}", fastrand::u32(..));
+    Ok((bench.spawn(&name, &relay)?, queue))
+}
+
+/// Runs the relay until it has dealt with one spot notice.
+async fn relay_a_notice(bench: &Bench, instance: &str) -> Result<()> {
+    let event = json!({
+        "source": "aws.ec2",
+        "detail-type": "EC2 Spot Instance Interruption Warning",
+        "time": Timestamp::now(),
+        "detail": {"instance-id": instance},
+    });
+    let (relay, _queue) = relay_of(bench, &event).await?;
     wait_for("the relay to deliver the notice", async || {
         let log = relay.log();
         ensure!(log.contains("outcome=\"delivered\""), "{log}");
