@@ -194,7 +194,9 @@ async fn ctrl_c_in_the_apply_still_destroys() -> Result<()> {
     let before = Inventory::take(&user.world).await?;
     let ami = user.world.account.publish_ami("1.36").await?;
     let images = user.images().await?;
-    let mut command = user.command(&format!("YES=1 AMI={ami} exec first-run/run"))?;
+    // If the tests run as a shell's background job, they inherit an ignored SIGINT.
+    let line = format!("YES=1 AMI={ami} exec env --default-signal=INT first-run/run");
+    let mut command = user.command(&line)?;
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
