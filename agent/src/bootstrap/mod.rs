@@ -309,11 +309,11 @@ async fn gather(
     spec: &Spec,
     instance: &Instance,
 ) -> Result<Option<(Facts, Learned)>> {
-    tracing::info!(
-        step = "user-data",
-        cluster = spec.cluster.name,
-        "joining the cluster"
-    );
+    let work = match request.dry_run {
+        true => "planning a join, as a dry run",
+        false => "joining the cluster",
+    };
+    tracing::info!(step = "user-data", cluster = spec.cluster.name, "{work}");
     let gathering = facts::gather(root, spec, instance, request.keeps_edits());
     if !request.is_early() {
         return gathering.await.map(Some);

@@ -61,7 +61,7 @@ impl Cast {
     pub async fn follow(&self, errand: &Errand<'_>, mut say: impl FnMut(&str)) -> Result<()> {
         let (node, mut said) = (errand.node, BTreeSet::new());
         let deadline = Instant::now() + SPOT_NOTICE.unsigned_abs() + RETURN_WAIT;
-        let mut grace_ends = BTreeMap::new();
+        let mut stories = BTreeMap::<_, Story>::new();
         let mut say_once = |line: String| {
             if !said.contains(&line) {
                 say(&line);
@@ -84,8 +84,8 @@ impl Cast {
             }
             for (it, _) in &self.pods {
                 let now = pods.iter().find(|other| other.pod.uid == it.pod.uid);
-                grace_ends.extend(now.and_then(|now| Some((&it.pod.uid, now.pod.deleted_by?))));
-                for words in describe(it, now, grace_ends.get(&it.pod.uid)) {
+                let story = stories.entry(&it.pod.uid).or_default();
+                for words in story.describe(&it.pod, now.map(|now| &now.pod)) {
                     say_once(format!("{} {words}", it.pod.title()));
                 }
             }
@@ -133,26 +133,34 @@ async fn look(errand: &Errand<'_>, gangs: &BTreeSet<Gang>) -> Result<Vec<Labelle
     Ok(pods)
 }
 
-/// All that has happened to a pod so far, in order.
-fn describe(
-    before: &LabelledPod,
-    now: Option<&LabelledPod>,
-    grace_end: Option<&Timestamp>,
-) -> Vec<String> {
-    let Some(LabelledPod { pod, .. }) = now else {
-        return vec!["is gone".into()];
-    };
-    let signal = pod.wanted_signal().map(|it| format!(", with {it}"));
-    let told = pod.told_of.as_ref().filter(|_| pod.deleted_by.is_none());
-    let told = told.map(|(_, time)| {
-        let signal = signal.unwrap_or_default();
-        format!("is told{signal}, and runs until {time:.0} at the latest")
-    });
-    let stopping = grace_end.filter(|_| !pod.finished);
-    let stopping = stopping.map(|end| format!("is evicted, and has until {end:.0} to stop"));
-    let exited = pod.exited_since > before.pod.exited_since || pod.finished;
-    let exited = exited.then(|| "has exited".into());
-    [told, stopping, exited].into_iter().flatten().collect()
+/// What has been seen of a pod, and may no longer show on it.
+#[derive(Default)]
+struct Story {
+    grace_end: Option<Timestamp>,
+    has_exited: bool,
+}
+
+impl Story {
+    /// All that has happened to the pod so far, in order.
+    fn describe(&mut self, before: &Pod, now: Option<&Pod>) -> Vec<String> {
+        let Some(pod) = now else {
+            return vec!["is gone".into()];
+        };
+        self.grace_end = pod.deleted_by.or(self.grace_end);
+        let signal = pod.wanted_signal().map(|it| format!(", with {it}"));
+        // Its gang's stop brings the time forward even for a pod that has exited.
+        let is_running_on = pod.deleted_by.is_none() && !self.has_exited;
+        let told = pod.told_of.as_ref().filter(|_| is_running_on);
+        let told = told.map(|(_, time)| {
+            let signal = signal.unwrap_or_default();
+            format!("is told{signal}, and runs until {time:.0} at the latest")
+        });
+        let stopping = self.grace_end.filter(|_| !pod.finished);
+        let stopping = stopping.map(|end| format!("is evicted, and has until {end:.0} to stop"));
+        self.has_exited |= pod.exited_since > before.exited_since || pod.finished;
+        let exited = self.has_exited.then(|| "has exited".into());
+        [told, stopping, exited].into_iter().flatten().collect()
+    }
 }
 
 /// Whether its gang's stop has yet to reach it.
@@ -175,5 +183,25 @@ fn farewell(node: &str, view: &NodeView) -> String {
             let causes = view.cordon.causes().join(", ");
             format!("the rehearsal is over, and {node} stays cordoned for: {causes}")
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_that_has_exited_is_not_said_to_run_on() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let exited = |until| Pod {
+            told_of: Some(("rehearsal".into(), at(until))),
+            exited_since: Some(at(3)),
+            ..Pod::default()
+        };
+        let (before, mut story) = (Pod::default(), Story::default());
+        let told = "is told, and runs until 1970-01-01T00:00:44Z at the latest";
+        let first = story.describe(&before, Some(&exited(44)));
+        assert_eq!(first, [told, "has exited"]);
+        assert_eq!(story.describe(&before, Some(&exited(4))), ["has exited"]);
     }
 }

@@ -123,7 +123,10 @@ pub async fn uninstall(root: &Root, dry_run: bool) -> Result<Vec<Change>> {
         }
         image::remove_empty_folders(root, Path::new(STOCK).parent().unwrap_or(Path::new(STOCK)));
         settle(root, &files).await?;
-        info!(changes = changes.len(), "uninstalled");
+        info!(
+            changes = changes.len(),
+            "uninstalled; nodeadm has the node from the next boot on"
+        );
     }
     Ok(changes)
 }

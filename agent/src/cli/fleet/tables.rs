@@ -103,7 +103,9 @@ pub fn describe_status(status: &Status) -> String {
             let cap = cell(&brake.cap.map(|cap| cap.to_string()));
             format!("off; {} of {cap} drains in 30 minutes", brake.drains)
         }
-        None if summary.marked > 0 => format!("{waiting} waiting; its ConfigMap cannot be read"),
+        None if summary.marked > 0 => format!(
+            "{waiting} waiting; its ConfigMap cannot be read. If the controller is gone, run `fleet resume`"
+        ),
         None if *waiting > 0 => format!("{waiting} waiting, and no controller; see `fleet resume`"),
         None => "none; deploy the controller to have one".into(),
     };
