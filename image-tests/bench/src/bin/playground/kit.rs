@@ -104,6 +104,9 @@ impl Kit {
         if stock {
             node.place("/usr/bin/nodeadm", include_str!("nodeadm"))?;
             node.bake("ln -s /run/bench/lent/kit/*.rpm /root/")?;
+        } else {
+            // On the AMI, the RPM brings it.
+            node.bake("mkdir -p /etc/gpu-node-agent/config.d")?;
         }
         Ok(())
     }

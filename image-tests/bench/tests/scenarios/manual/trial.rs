@@ -32,6 +32,7 @@ async fn a_stock_node_is_taken_over_drained_and_handed_back() -> Result<()> {
         handed_back='systemctl -q is-active kubelet && grep -q nodeadm-run <(journalctl -b) && ! test -e /run/gpu-node-agent'
         for _ in $(seq 240); do instance shell $NODE bash -c "$handed_back" </dev/null 2>/dev/null && break; sleep 1; done
         instance shell $NODE bash -c "$handed_back" </dev/null && echo "nodeadm has the node"
+        gpu-node-agent fleet status
         instance xid elsewhere 79 2>&1 || true
         instance terminate $NODE
         kubectl get nodes 2>&1
@@ -52,7 +53,8 @@ async fn a_stock_node_is_taken_over_drained_and_handed_back() -> Result<()> {
         "Phase:   running",
         "default/trial",
         "evicted default/trial",
-        "nodeadm has the node",
+        "nodeadm has the node\n",
+        "1, and 0 with the agent",
         "there is no instance \"elsewhere\"",
         "No resources found",
     ] {
