@@ -53,6 +53,7 @@ enum Part {
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let binary = &arguments.binary.canonicalize()?;
+    usage::uncache(binary)?;
     let bench = &Bench::start().await?;
     println!(
         "A peer's figure marked * was recorded on another two-core machine, and not run here.\n"

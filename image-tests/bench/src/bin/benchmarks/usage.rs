@@ -1,13 +1,24 @@
 //! What a running process has used.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
+use nix::fcntl::posix_fadvise;
 use tokio::process::Child;
 
 fn file(process: &Child, name: &str) -> Result<String> {
     let id = process.id().context("it has ended")?;
     Ok(std::fs::read_to_string(format!("/proc/{id}/{name}"))?)
+}
+
+/// Has the binary read from disk again, as after a boot. The kernel caches a file that was just
+/// written in larger pieces, and counts a whole piece as resident once any of it is used.
+pub fn uncache(binary: &Path) -> Result<()> {
+    let file = std::fs::File::open(binary)?;
+    file.sync_all()?;
+    Ok(posix_fadvise(&file, 0, 0, POSIX_FADV_DONTNEED)?)
 }
 
 /// Its peak resident memory, in MiB.
